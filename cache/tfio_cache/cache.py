@@ -1,0 +1,192 @@
+"""The block cache: ties the tiers and the scheduler together."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from contextlib import suppress
+
+from tfio_cache.descriptors import DESCRIPTORS
+from tfio_cache.disk import DiskTier
+from tfio_cache.file import CachedFile
+from tfio_cache.keys import MIB, Clock, Fetch, Scan, Version
+from tfio_cache.loader import Loader
+from tfio_cache.memory import MemoryTier
+from tfio_cache.notes import Notes
+from tfio_cache.process import finish_at_exit, reset_after_fork
+from tfio_cache.scheduler import Scheduler
+from tfio_cache.stats import Stats
+
+_CHORE_SECONDS = 2.0
+_LOCAL_STAMPS = 4096
+
+
+class BlockCache:
+    """Blocks keyed by filename and signature. Safe across threads, processes and forks.
+
+    `directory` is shared by all who name it; without one, or with `disk_bytes=0`, there is no disk tier.
+    `disk_bytes=None` keeps the folder's stored limit. Ages are in seconds on `clock`: 0 keeps nothing
+    and `NEVER` never expires. A process waits `patience_seconds` for another's fetch before it makes its own.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        disk_bytes: int | None = None,
+        memory_bytes: int = 256 * MIB,
+        block_bytes: int = MIB,
+        max_age: float = 30 * 86400.0,
+        connections: int = 32,
+        readahead_bytes: int = 256 * MIB,
+        patience_seconds: float = 10.0,
+        clock: Clock = time.time,
+    ) -> None:
+        if block_bytes < 1 or connections < 1:
+            raise ValueError(
+                f"block_bytes and connections must be positive, not {block_bytes}, {connections}"
+            )
+        self.block_bytes = block_bytes
+        self.max_age = max_age
+        self.readahead_bytes = readahead_bytes
+        self.patience_seconds = patience_seconds
+        self.clock = clock
+        self.counters = Stats()
+        self.memory = MemoryTier(memory_bytes, self.counters)
+        self.disk: DiskTier | None = None
+        if directory is not None and disk_bytes != 0:
+            self.disk = DiskTier(os.fspath(directory), disk_bytes, clock, self.counters)
+        self.scheduler = Scheduler(connections, readahead_bytes)
+        self.descriptors = DESCRIPTORS
+        self.notes = Notes(self)
+        self._local_stamps = [b""] * _LOCAL_STAMPS  # Make removal hold here even if the folder is unusable.
+        self._files: weakref.WeakSet[CachedFile] = weakref.WeakSet()
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._lock = threading.RLock()  # Guards _files and _loaders.
+        self._chores_started = False
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.counters = Stats()
+        self.memory = self.memory.for_child(self.counters)
+        self.scheduler = Scheduler(self.scheduler.connections, self.readahead_bytes)
+        self._lock = threading.RLock()
+        self._chores_started = False
+        if self.disk:
+            self.disk.stats = self.counters
+        for loader in self._loaders:
+            loader.writes.clear()
+        for file in self._files:
+            file.after_fork()
+
+    def open(
+        self,
+        filename: str,
+        signature: str | None,
+        size: int,
+        fetch: Fetch,
+        *,
+        origin: str = "",
+        block_bytes: int | None = None,
+        max_age: float | None = None,
+        fresh: bool = True,
+        scan: Scan | None = None,
+    ) -> CachedFile:
+        """Opens one version of a file of `size` bytes. Nothing is fetched yet.
+
+        Without a `signature`, blocks are not kept past the handle. `fresh` says that the source has just
+        confirmed this signature, so that the file's other versions can be dropped. `origin` tells apart
+        unrelated files of the same name.
+        """
+        max_age = self.max_age if max_age is None else max_age
+        private = signature is None or max_age == 0
+        if private:
+            filename, max_age = f"{filename} (uncached {os.urandom(8).hex()})", float("inf")
+        version = Version(filename, origin, signature or "", size, block_bytes or self.block_bytes)
+        shared = self.disk.stamp(filename) if self.disk and not private else None
+        disk = self.disk if shared is not None else None
+        if fresh:
+            self.counters.evicted_by_removal += self.memory.remove_other_versions(version)
+        loader = Loader(self, disk, version, fetch, max_age=max_age, scan=scan, fresh=fresh)
+        file = CachedFile(
+            self, disk, version, loader, stamp=self.stamp(filename), max_age=max_age, private=private
+        )
+        with self._lock:
+            self._files.add(file)
+            self._loaders.add(loader)
+        self.start_chores()
+        return file
+
+    def stamp(self, filename: str) -> bytes:
+        """A value that changes whenever any process removes this file or flushes."""
+        shared = self.disk and self.disk.stamp(filename)
+        return (shared or b"") + self._local_stamps[hash(filename) % _LOCAL_STAMPS]
+
+    def stats(self) -> Stats:
+        """A copy of this process's counters."""
+        return self.counters + Stats()
+
+    def remove_file(self, filename: str) -> int:
+        """Drops a file's blocks and notes, for every later open in every process. Counts the blocks."""
+        self._local_stamps[hash(filename) % _LOCAL_STAMPS] = os.urandom(8)
+        removed = max(self.memory.remove(filename), self.disk.remove(filename) if self.disk else 0)
+        self.counters.evicted_by_removal += removed
+        return removed
+
+    def flush(self) -> int:
+        """Discards everything, for every later open in every process. Counts the blocks."""
+        self._local_stamps = [os.urandom(8)] * _LOCAL_STAMPS
+        removed = max(self.memory.clear(), self.disk.remove(None) if self.disk else 0)
+        self.counters.evicted_by_removal += removed
+        return removed
+
+    def expire(self, filename: str) -> None:
+        """Drops a file in which a reader found an expired block."""
+        on_disk = self.disk and self.disk.attempt(lambda ledger: ledger.drop("filename = ?", filename))
+        self.counters.evicted_for_age += max(self.memory.remove(filename), on_disk or 0)
+
+    def prune(self) -> int:
+        """Drops each file that has an expired block, and counts the blocks. Also runs in the background."""
+        now = self.clock()
+        removed = self.memory.prune(now)
+        if self.disk and self.disk.command(lambda ledger: ledger.has_expired(now), write=False):
+            removed = max(removed, self.disk.command(lambda ledger: ledger.prune(now)))
+        self.counters.evicted_for_age += removed
+        return removed
+
+    def finish(self) -> None:
+        """Waits until all that has been fetched is on disk, and the ledger knows of all hits."""
+        with self._lock:
+            loaders = list(self._loaders)
+        for loader in loaders:
+            loader.wait_for_writes()
+        if self.disk:
+            self.disk.sync()
+
+    def start_chores(self) -> None:
+        if not self._chores_started:
+            self._chores_started = True
+            finish_at_exit(self)
+            threading.Thread(
+                target=_do_chores, args=(weakref.ref(self),), name="tfio-chores", daemon=True
+            ).start()
+
+
+def _do_chores(reference: weakref.ref[BlockCache]) -> None:
+    """Prunes and reports hits for as long as the cache exists."""
+    while True:
+        time.sleep(_CHORE_SECONDS)
+        cache = reference()
+        if cache is None:
+            return
+        # Chores alone do not bring back a folder that was deleted.
+        if cache.disk is None or os.path.isdir(cache.disk.folder.path):
+            if cache.disk:
+                cache.disk.sync()
+            with suppress(OSError):
+                cache.prune()
+        else:
+            cache.memory.prune(cache.clock())
+        del cache

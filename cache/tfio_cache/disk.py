@@ -1,0 +1,254 @@
+"""The disk tier: one checksummed file per block, shared by all the processes of one user."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, TypeVar
+
+from tfio_cache import blockfile
+from tfio_cache.blockfile import BlockFile
+from tfio_cache.database import TEMPORARY, Database, row_for
+from tfio_cache.folder import FOLDER_NAME, Folder
+from tfio_cache.keys import Clock, Scan, Version
+from tfio_cache.ledger import Ledger, Usage
+from tfio_cache.process import reset_after_fork
+from tfio_cache.stats import Stats
+
+T = TypeVar("T")
+log = logging.getLogger("tfio.cache")
+
+_DEFAULT_LIMIT_BYTES = 100 << 30
+_READER_WAIT_SECONDS = 2.0  # How long reading may be held up by a ledger that a stopped process has locked.
+_COMMAND_WAIT_SECONDS = 30.0
+_REST_SECONDS = 5.0  # How long the ledger is left alone after such a wait.
+
+_folders: dict[str, tuple[Folder, Database]] = {}
+
+
+class Write(NamedTuple):
+    name: str
+    block_index: int
+    data: bytes
+
+
+class DiskTier:
+    """Safe across threads and forks.
+
+    The methods that serve reads never raise: they warn once and act as an empty cache. `command` and what
+    builds on it raise `OSError`, since whoever asks for a removal needs to know that it failed.
+    """
+
+    def __init__(self, directory: str, limit_bytes: int | None, clock: Clock, stats: Stats) -> None:
+        path = os.path.join(os.path.realpath(directory), FOLDER_NAME)
+        folder = Folder(path)
+        self.folder, self.database = _folders.setdefault(path, (folder, Database(folder)))
+        reset_after_fork(self.folder)
+        self.stats = stats
+        self.used_at: dict[str, float] = {}
+        """When blocks were last hit, until the ledger is told."""
+        self._asked_limit = limit_bytes
+        self._limit_stored = False
+        self._room_bytes = 0
+        self._clock = clock
+        self._warned = False
+        self._rest_until = 0.0
+
+    def warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("cache in %s: %s; what it cannot serve comes from the store", self.folder.path, error)
+
+    def command(self, action: Callable[[Ledger], T], *, write: bool = True) -> T:
+        return self.database.run(action, wait_seconds=_COMMAND_WAIT_SECONDS, write=write)
+
+    def attempt(self, action: Callable[[Ledger], T], *, write: bool = True) -> T | None:
+        """Like `command`, but gives up soon and returns None."""
+        if time.monotonic() < self._rest_until:
+            return None
+        try:
+            return self.database.run(action, wait_seconds=_READER_WAIT_SECONDS, write=write)
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                self._rest_until = time.monotonic() + _REST_SECONDS
+            self.warn(error)
+            return None
+
+    def stamp(self, filename: str) -> bytes | None:
+        """The file's removal stamp, or None if the folder cannot be used."""
+        try:
+            return self.folder.stamp(filename)
+        except OSError as error:
+            self.warn(error)
+            return None
+
+    def claim(self, name: str) -> bool:
+        """False if another fetch of this block is under way on this host."""
+        try:
+            return self.folder.claim(name)
+        except OSError as error:
+            self.warn(error)
+            return True
+
+    def holds(self, name: str) -> bool:
+        return os.access(self.folder.blocks + name, os.F_OK)
+
+    def open(self, name: str, key: bytes, index: int, length: int) -> BlockFile | None:
+        try:
+            return BlockFile(self.folder.blocks, name, key, index, length)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self.reject(name, error)
+            return None
+
+    def usable(self, name: str, key: bytes, index: int, version: Version, max_age: float) -> bool:
+        """Whether a block's file is whole and young enough."""
+        try:
+            block = BlockFile(self.folder.blocks, name, key, index, version.block_length(index))
+            block.readinto(0, memoryview(bytearray(block.length)))
+        except OSError:
+            return False
+        return self._clock() <= min(block.expires_at, block.fetched_at + max_age)
+
+    def reject(self, name: str, error: OSError) -> None:
+        """Deletes a block that could not be read."""
+        self.stats.damaged_blocks += 1
+        self.warn(error)
+        with suppress(OSError):
+            os.unlink(self.folder.blocks + name)
+
+    def limit(self, ledger: Ledger) -> int:
+        """The folder's limit. One that this process was given replaces the stored one, once."""
+        stored = ledger.usage().limit_bytes
+        if stored is not None and (self._limit_stored or self._asked_limit is None):
+            return stored
+        limit = self._asked_limit or min(shutil.disk_usage(self.folder.path).free // 4, _DEFAULT_LIMIT_BYTES)
+        ledger.set_limit(limit)
+        return limit
+
+    def usage(self) -> Usage:
+        found = self.command(Ledger.usage, write=False)
+        if found.limit_bytes is None:
+            return found._replace(limit_bytes=self.command(self.limit))
+        return (
+            found
+            if self._limit_stored
+            else found._replace(limit_bytes=self._asked_limit or found.limit_bytes)
+        )
+
+    def keeps_readahead(self, readahead_bytes: int, scan: Scan | None) -> bool:
+        """Whether a block just stored will very likely still be there when its reader arrives."""
+        return scan is None and self._room_bytes >= 4 * readahead_bytes
+
+    def store(
+        self,
+        version: Version,
+        writes: Sequence[Write],
+        *,
+        stamp: bytes | None,
+        fetched_at: float,
+        expires_at: float,
+        scan: Scan | None,
+        current_at: float | None,
+    ) -> bool:
+        """Keeps blocks, unless the file was removed since `stamp` was read. True if all were kept.
+
+        `current_at` is when the store last confirmed this version; the file's older versions are dropped.
+        """
+        rows = [row_for(version, w.name, w.block_index, fetched_at, expires_at, time.time()) for w in writes]
+
+        def reserve(ledger: Ledger) -> list[Write]:
+            self._record_uses(ledger)
+            self.stats.evicted_for_age += ledger.prune(self._clock())
+            if current_at is not None:
+                outdated = ledger.drop_other_signatures(version, current_at)
+                self.stats.evicted_by_removal += outdated
+            disk = shutil.disk_usage(self.folder.path)
+            limit = min(self.limit(ledger), ledger.usage().used_bytes + disk.free - disk.total // 20)
+            self._room_bytes = limit
+            before = len(ledger.dropped)
+            ledger.trim(max(limit, 0))
+            kept = [w for w, row in zip(writes, rows, strict=True) if ledger.reserve(row, limit, scan)]
+            self.stats.evicted_for_space += len(ledger.dropped) - before
+            return kept
+
+        # Rows come before files, so that a kill leaves no file uncounted.
+        reserved = self.attempt(reserve)
+        if reserved is None:
+            return False
+        self._limit_stored = True
+        try:
+            return self._publish(version, reserved, stamp, fetched_at, expires_at) == len(writes)
+        except OSError as error:
+            self.warn(error)
+            self.attempt(
+                lambda ledger: [ledger.drop("name = ?", w.name) for w in reserved if not self.holds(w.name)]
+            )
+            return False
+
+    def _publish(
+        self, version: Version, writes: list[Write], stamp: bytes | None, fetched_at: float, expires_at: float
+    ) -> int:
+        key = version.encode()
+        paths = [self.folder.blocks + write.name for write in writes]
+        published = 0
+        try:
+            for path in paths:
+                self._create(path + TEMPORARY)
+            # From here on, an eviction or removal finds the temporary file and so stops the rename.
+            listed = self.attempt(lambda ledger: [ledger.holds(w.name) for w in writes], write=False)
+            if listed is None or self.folder.stamp(version.filename) != stamp:
+                self.attempt(lambda ledger: [ledger.drop("name = ?", w.name) for w in writes])
+                return 0
+            for write, path, wanted in zip(writes, paths, listed, strict=True):
+                if wanted:
+                    with suppress(FileNotFoundError), ExitStack() as stack:
+                        fd = os.open(path + TEMPORARY, os.O_WRONLY)
+                        stack.callback(os.close, fd)
+                        blockfile.write(fd, write.data, key, write.block_index, fetched_at, expires_at)
+                        os.rename(path + TEMPORARY, path)
+                        published += 1
+            return published
+        finally:
+            if published < len(paths):
+                for path in paths:
+                    with suppress(OSError):
+                        os.unlink(path + TEMPORARY)
+
+    def _create(self, path: str) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        try:
+            os.close(os.open(path, flags, 0o600))
+        except FileNotFoundError:
+            self.folder.prepare()
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+            os.close(os.open(path, flags, 0o600))
+
+    def _record_uses(self, ledger: Ledger) -> None:
+        uses, self.used_at = self.used_at, {}
+        ledger.touch(list(uses.items()))
+
+    def sync(self) -> None:
+        """Tells the ledger of recent hits."""
+        if self.used_at:
+            self.attempt(self._record_uses)
+            self.used_at = {}
+
+    def remove(self, filename: str | None) -> int:
+        """Deletes one file's blocks and notes, or with None everything. Says how many blocks went."""
+        self.folder.restamp(filename)
+        condition, values = ("1", ()) if filename is None else ("filename = ?", (filename,))
+
+        def drop(ledger: Ledger) -> int:
+            ledger.sql(f"DELETE FROM notes WHERE {condition}", values)
+            dropped = ledger.drop(condition, *values)
+            if filename is None:
+                ledger.dropped[:] = self.database.names_on_disk()
+            return dropped
+
+        return self.command(drop)

@@ -1,0 +1,327 @@
+"""An open version of a file: finds each block in flight, in memory, on disk or at its source."""
+
+from __future__ import annotations
+
+import io
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self
+
+from tfio_cache.blockfile import BlockFile
+from tfio_cache.disk import DiskTier
+from tfio_cache.keys import MIB, Version, block_name
+from tfio_cache.loader import Loader
+from tfio_cache.memory import MemoryBlock
+from tfio_cache.scheduler import Flight, Request
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+    from tfio_cache.cache import BlockCache
+
+_MIN_REQUEST_BYTES = 2 * MIB
+_MAX_REQUEST_BYTES = 8 * MIB
+_MAX_REQUEST_BLOCKS = 128
+_PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
+
+
+class CachedFile:
+    """Made by `BlockCache.open`. Safe across threads and forks. Reads are short only at the end."""
+
+    def __init__(
+        self,
+        cache: BlockCache,
+        disk: DiskTier | None,
+        version: Version,
+        loader: Loader,
+        *,
+        stamp: bytes,
+        max_age: float,
+        private: bool,
+    ) -> None:
+        self.version = version
+        self.size = version.size
+        self.block_size = version.block_size
+        self.streaming = False
+        """Set while reading in order, so that blocks used once do not wash out the memory tier."""
+        self.closed = False
+        self.loader = loader
+        self._cache = cache
+        self._disk = disk
+        self._key = version.encode()
+        self._stamp = stamp
+        self._max_age = max_age
+        self._private = private
+        self._flights: dict[int, Flight] = {}  # Changed under the scheduler's lock.
+        self._descriptors: dict[int, BlockFile] = {}
+        self._visiting = -1
+        self._held: tuple[int, MemoryBlock] | None = None  # The block last fetched, while it is being read.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close(wait=False)
+
+    def after_fork(self) -> None:
+        self._flights = {}
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        size_bytes = max(0, min(size_bytes, self.size - offset))
+        # BytesIO hands over its buffer, where bytes(bytearray) would copy it.
+        result = io.BytesIO(bytes(size_bytes))
+        with result.getbuffer() as view:
+            self.readinto(offset, view)
+        return result.getvalue()
+
+    def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
+        """Fills `buffer`, fetching what is missing in parallel. After an error its content is undefined."""
+        if self.closed or offset < 0:
+            raise ValueError("read from a closed file" if self.closed else f"negative offset {offset}")
+        out = memoryview(buffer)
+        if out.itemsize != 1 or out.ndim != 1 or out.format != "B":
+            out = out.cast("B") if out.nbytes else memoryview(bytearray())
+        size = min(len(out), self.size - offset)
+        if size <= 0:
+            return 0
+        index, start = divmod(offset, self.block_size)
+        if start + size <= self.block_size:
+            self._copy(index, start, out[:size], index + 1)
+        else:
+            stop = (offset + size - 1) // self.block_size + 1
+            done, ahead = 0, index
+            while done < size:
+                if self._flights and ahead < stop:
+                    ahead = self._request(max(ahead, index), stop)
+                part = min(self.block_size - start, size - done)
+                self._copy(index, start, out[done : done + part], stop)
+                done, index, start = done + part, index + 1, 0
+        self._cache.counters.bytes_read += size
+        return size
+
+    def prefetch(self, offset: int, size_bytes: int) -> int:
+        """Starts fetching a range, as far as the budget allows; returns the offset reached. Never waits."""
+        end = min(offset + size_bytes, self.size)
+        if self.closed or end <= offset:
+            return max(end, offset)
+        reached = self._request(offset // self.block_size, -(-end // self.block_size))
+        return max(offset, min(reached * self.block_size, end))
+
+    def cancel(self, offset: int = 0, size_bytes: int | None = None) -> None:
+        """Gives up blocks fetched ahead that start within a range; by default, all."""
+        end = self.size if size_bytes is None else offset + size_bytes
+        for flight in list(self._flights.values()):
+            if offset <= flight.index * self.block_size < end:
+                if flight.request.started and not flight.stored:
+                    self._cache.counters.readahead_wasted_bytes += flight.charged
+                self._cache.scheduler.release(flight)
+
+    def discard(self) -> None:
+        """Forgets all cached bytes of this file, so that the next read fetches them again."""
+        self.cancel()
+        self._let_go()
+        with suppress(OSError):
+            self._cache.remove_file(self.version.filename)
+
+    def close(self, *, wait: bool = True) -> None:
+        """Cancels read-ahead. With `wait`, what has been read is on disk by the time this returns."""
+        if self.closed:
+            return
+        self.closed = True
+        self.cancel()
+        self._let_go()
+        if self._private:
+            self._cache.memory.remove(self.version.filename)
+        if wait:
+            self.loader.wait_for_writes()
+
+    def _let_go(self) -> None:
+        self._held = None
+        self._visiting = -1
+        for index in list(self._descriptors):
+            self._cache.descriptors.discard(self._descriptors, index)
+
+    def _copy(self, index: int, start: int, out: memoryview, stop: int) -> None:
+        """Fills `out` from one block. Should it be missing, the blocks up to `stop` are asked for too."""
+        cache = self._cache
+        counters = cache.counters
+        arriving = index != self._visiting
+        self._visiting = index
+        held = self._held
+        if held is not None and held[0] != index:
+            held = self._held = None
+        while True:
+            block = None
+            fetched = False
+            if index in self._flights:
+                block, fetched = self._await(index)
+                if fetched and arriving:
+                    counters.misses += 1
+                    arriving = False
+            if block is None:
+                block = held[1] if held else cache.memory.get((self.version, self._stamp, index))
+                if block is not None and self._expired(block):
+                    block = held = None
+                elif block is not None and arriving:
+                    counters.memory_hits += 1
+                    if self._disk:
+                        self._disk.used_at[block_name(self.loader.digest, index)] = time.time()
+            if block is not None:
+                out[:] = memoryview(block.data)[start : start + len(out)]
+                if fetched and start + len(out) < len(block.data):
+                    self._held = (index, block)
+                return
+            if self._disk and self._copy_from_disk(self._disk, index, start, out):
+                counters.disk_hits += arriving
+                return
+            self._request(index, stop, needed=True)
+
+    def _expired(self, block: MemoryBlock | BlockFile) -> bool:
+        """One expired block drops its whole file."""
+        now = self._cache.clock()
+        if now <= block.expires_at and now - block.fetched_at <= self._max_age:
+            return False
+        self._let_go()
+        self._cache.expire(self.version.filename)
+        return True
+
+    def _copy_from_disk(self, disk: DiskTier, index: int, start: int, out: memoryview) -> bool:
+        block = self._descriptors.get(index)
+        if block is None:
+            if index in self.loader.unusable:
+                return False
+            name = block_name(self.loader.digest, index)
+            block = disk.open(name, self._key, index, self.version.block_length(index))
+            if block is None:
+                if disk.holds(name):
+                    self._distrust(disk, name, index)
+                return False
+            if start + len(out) < block.length:
+                self._cache.descriptors.add(self._descriptors, index, block)
+        elif self.streaming and start + len(out) == block.length:
+            self._cache.descriptors.discard(self._descriptors, index)
+        if self._expired(block):
+            self._distrust(disk, block.name, index)
+            return False
+        try:
+            block.readinto(start, out)
+            block.visits += 1
+            if block.visits == _PROMOTE_AFTER_READS and not self.streaming:
+                self._promote(index, block)
+        except OSError as error:
+            self._cache.descriptors.discard(self._descriptors, index)
+            disk.reject(block.name, error)
+            self._distrust(disk, block.name, index)
+            return False
+        disk.used_at[block.name] = time.time()
+        return True
+
+    def _distrust(self, disk: DiskTier, name: str, index: int) -> None:
+        """Bypasses a block file that cannot be used and is still there, as on a read-only disk."""
+        if disk.holds(name) and not disk.usable(name, self._key, index, self.version, self._max_age):
+            self.loader.unusable.add(index)
+
+    def _promote(self, index: int, block: BlockFile) -> None:
+        if self._cache.memory.has_room(block.length):
+            data = bytearray(block.length)
+            block.readinto(0, memoryview(data))
+            key = (self.version, self._stamp, index)
+            self._cache.memory.put(key, MemoryBlock(bytes(data), block.fetched_at, block.expires_at))
+            self._cache.descriptors.discard(self._descriptors, index)
+
+    def _await(self, index: int) -> tuple[MemoryBlock | None, bool]:
+        """The block if it is in hand, and whether this file had to fetch it."""
+        cache = self._cache
+        flight = self._flights.get(index)
+        if flight is None:
+            return None, False
+        if flight.landed.locked():
+            cache.scheduler.submit(flight.request, urgent=True)
+            with flight.landed:
+                pass
+        data = flight.data
+        if flight.error is not None:
+            with cache.scheduler.lock:
+                ours = flight.wanted
+                # The rest of the failed request is asked for afresh, too.
+                for other in list(self._flights.values()):
+                    if other.error is flight.error:
+                        cache.scheduler.release(other)
+            if ours and flight.request.needed:
+                raise flight.error
+            return None, False
+        if data is None:
+            cache.scheduler.release(flight)
+            return None, flight.stored
+        block = MemoryBlock(data, flight.fetched_at, flight.fetched_at + self._max_age)
+        memory = cache.memory
+        if (
+            flight.wanted
+            and self._cache.stamp(self.version.filename) == self._stamp
+            and self._worth_keeping(flight)
+        ):
+            memory.put((self.version, self._stamp, index), block)
+        cache.scheduler.release(flight)
+        return block, True
+
+    def _worth_keeping(self, flight: Flight) -> bool:
+        memory = self._cache.memory
+        if not self.streaming and flight.request.needed:
+            return self._disk is None or flight.request.small
+        return self._disk is None and (
+            memory.has_room(self.block_size) or 4 * self.size <= memory.limit_bytes
+        )
+
+    def _present(self, index: int) -> bool:
+        if index in self._flights or index in self._descriptors:
+            return True
+        if (self.version, self._stamp, index) in self._cache.memory:
+            return True
+        held = self._held
+        if held is not None and held[0] == index:
+            return True
+        if self._disk is None or index in self.loader.unusable:
+            return False
+        return self._disk.holds(block_name(self.loader.digest, index))
+
+    def _request(self, first: int, stop: int, *, needed: bool = False) -> int:
+        """Asks for the missing blocks in a range, and returns the index at which the budget ran out.
+
+        If `needed`, the first is fetched whatever the budget says.
+        """
+        self._cache.start_chores()
+        scheduler = self._cache.scheduler
+        # Short ranges take small requests, which arrive sooner; long ones take fewer, larger ones.
+        wanted = min(max((stop - first) * self.block_size // 16, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
+        wanted = min(wanted, scheduler.budget_bytes // scheduler.connections or wanted)
+        per_request = max(1, min(wanted // self.block_size, _MAX_REQUEST_BLOCKS))
+        index = first
+        while index < stop:
+            urgent = needed and index == first
+            if not urgent and self._present(index):
+                index += 1
+                continue
+            end = index + 1
+            while end < min(stop, index + per_request) and not self._present(end):
+                end += 1
+            request = Request(self.loader.load, needed=needed, small=stop - first <= 2)
+            with scheduler.lock:
+                if self.closed:
+                    raise ValueError("read from a closed file")
+                if not scheduler.has_room(min(end * self.block_size, self.size) - index * self.block_size):
+                    if not urgent:
+                        break
+                    end = index + 1
+                if urgent and (self.version, self._stamp, index) in self._cache.memory:
+                    break
+                while index < end and index not in self._flights:
+                    scheduler.add(request, index, self.version.block_length(index), self._flights)
+                    index += 1
+            if request.flights:
+                scheduler.submit(request, urgent=urgent)
+            else:
+                index += 1
+        return index

@@ -1,0 +1,162 @@
+"""The disk tier's accounts and eviction policy, as SQL over one connection. It touches no block file."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tfio_cache.keys import MIB, Scan, Version
+
+SCHEMA = (
+    """CREATE TABLE blocks (
+        name TEXT PRIMARY KEY, filename TEXT, origin TEXT, signature TEXT, file_size INTEGER, length INTEGER,
+        charge INTEGER, fetched_at REAL, expires_at REAL, used_at REAL, scan TEXT, probation INTEGER)""",
+    "CREATE INDEX by_file ON blocks (filename, origin, signature)",
+    "CREATE INDEX by_expiry ON blocks (expires_at)",
+    "CREATE INDEX by_use ON blocks (probation, used_at)",
+    "CREATE TABLE totals (blocks INTEGER, charge INTEGER, probation INTEGER, notes INTEGER, size_limit)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, NULL)",
+    """CREATE TRIGGER block_added AFTER INSERT ON blocks BEGIN UPDATE totals SET blocks = blocks + 1,
+        charge = charge + new.charge, probation = probation + new.probation * new.charge; END""",
+    """CREATE TRIGGER block_removed AFTER DELETE ON blocks BEGIN UPDATE totals SET blocks = blocks - 1,
+        charge = charge - old.charge, probation = probation - old.probation * old.charge; END""",
+    "CREATE TABLE notes (filename TEXT, kind TEXT, value BLOB, stored_at REAL, UNIQUE (filename, kind))",
+    """CREATE TRIGGER note_added AFTER INSERT ON notes BEGIN
+        UPDATE totals SET notes = notes + length(new.value) + 2 * length(new.filename) + 100; END""",
+    """CREATE TRIGGER note_removed AFTER DELETE ON notes BEGIN
+        UPDATE totals SET notes = notes - length(old.value) - 2 * length(old.filename) - 100; END""",
+)
+NOTES_BYTES = 64 * MIB
+_MAX_PROBATION_BYTES = 512 * MIB
+
+
+class Row(NamedTuple):
+    name: str
+    filename: str
+    origin: str
+    signature: str
+    file_size: int
+    length: int
+    charge: int
+    """What the block costs on disk."""
+    fetched_at: float
+    expires_at: float
+    used_at: float
+
+
+class Usage(NamedTuple):
+    blocks: int
+    used_bytes: int
+    limit_bytes: int | None
+
+
+class Ledger:
+    """The caller holds a transaction, and unlinks the names in `dropped` before it commits."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.sql = connection.execute
+        self._many = connection.executemany
+        self.dropped: list[str] = []
+        self._scans: set[Scan] = set()
+
+    def create(self) -> None:
+        for statement in SCHEMA:
+            self.sql(statement)
+
+    def usage(self) -> Usage:
+        found = self.sql("SELECT blocks, charge, size_limit FROM totals").fetchone()
+        if found is None or not all(isinstance(value, int) for value in (*found[:2], found[2] or 0)):
+            raise sqlite3.DatabaseError("the totals are damaged")
+        return Usage(*found)
+
+    def set_limit(self, limit_bytes: int) -> None:
+        self.sql("UPDATE totals SET size_limit = ?", (limit_bytes,))
+
+    def insert(self, rows: Iterable[Row], scan: Scan | None = None, probation: bool = False) -> None:
+        extra = (scan and scan.tag, probation)
+        self._many("INSERT OR IGNORE INTO blocks VALUES (?,?,?,?,?,?,?,?,?,?,?,?)", (r + extra for r in rows))
+
+    def holds(self, name: str) -> bool:
+        return self.sql("SELECT 1 FROM blocks WHERE name = ?", (name,)).fetchone() is not None
+
+    def touch(self, uses: Iterable[tuple[str, float]]) -> None:
+        self._many("UPDATE blocks SET used_at = ?2 WHERE name = ?1 AND used_at < ?2", uses)
+
+    def reserve(self, row: Row, limit_bytes: int, scan: Scan | None = None) -> bool:
+        """Makes room for a block and records it. False if it is larger than the limit."""
+        if row.charge > limit_bytes:
+            return False
+        self.sql("DELETE FROM blocks WHERE name = ?", (row.name,))
+        if scan is None:
+            self.trim(limit_bytes - row.charge)
+            self.insert([row])
+            return True
+        if scan not in self._scans:
+            # What an earlier run of this scan kept counts as in use, though this run has yet to reach it.
+            self._scans.add(scan)
+            self.sql(
+                "UPDATE blocks SET used_at = ?1 WHERE scan = ?2 AND used_at < ?1", (scan.began, scan.tag)
+            )
+        # Probation lets the processes that read a block at about the same time share one fetch.
+        allowance = min(limit_bytes // 32, _MAX_PROBATION_BYTES)
+        probation = False
+        while True:
+            used, on_probation = self.sql("SELECT charge, probation FROM totals").fetchone()
+            if used + row.charge <= limit_bytes:
+                break
+            if not probation and self._evict("probation = 0 AND used_at < ?", scan.began):
+                continue
+            probation = True
+            self._evict_one(probation_first=on_probation + row.charge > allowance)
+        # Room left by an uneven eviction must not turn the queue into permanent residents.
+        probation = probation or (on_probation > 0 and used + row.charge > limit_bytes - allowance)
+        self.insert([row], scan, probation)
+        return True
+
+    def trim(self, limit_bytes: int) -> None:
+        while self.usage().used_bytes > limit_bytes:
+            self._evict_one(probation_first=True)
+
+    def _evict_one(self, *, probation_first: bool) -> None:
+        if not (
+            self._evict("probation = ?", probation_first) or self._evict("probation = ?", not probation_first)
+        ):
+            raise sqlite3.DatabaseError("the totals count blocks that are not listed")
+
+    def _evict(self, condition: str, value: float) -> int:
+        return self.drop(
+            f"rowid = (SELECT rowid FROM blocks WHERE {condition} ORDER BY used_at LIMIT 1)", value
+        )
+
+    def drop(self, condition: str, *values: object) -> int:
+        """Drops the blocks that meet an SQL condition, and says how many."""
+        names = [name for (name,) in self.sql(f"SELECT name FROM blocks WHERE {condition}", values)]
+        self._many("DELETE FROM blocks WHERE name = ?", ((name,) for name in names))
+        self.dropped += names
+        return len(names)
+
+    def drop_other_signatures(self, version: Version, fetched_before: float) -> int:
+        # Two ranges instead of != keep the index from walking this signature's own blocks.
+        condition = "filename = ? AND origin = ? AND signature {} ? AND fetched_at <= ?"
+        return sum(self.drop(condition.format(op), *version[:3], fetched_before) for op in "<>")
+
+    def has_expired(self, now: float) -> bool:
+        return self.sql("SELECT 1 FROM blocks WHERE expires_at < ? LIMIT 1", (now,)).fetchone() is not None
+
+    def prune(self, now: float) -> int:
+        """Drops each file that has an expired block."""
+        return self.drop("filename IN (SELECT filename FROM blocks WHERE expires_at < ?)", now)
+
+    def note(self, filename: str, kind: str) -> tuple[bytes, float] | None:
+        query = "SELECT value, stored_at FROM notes WHERE filename = ? AND kind = ?"
+        found: tuple[bytes, float] | None = self.sql(query, (filename, kind)).fetchone()
+        return found
+
+    def put_notes(self, notes: Sequence[tuple[str, str, bytes, float]]) -> None:
+        """Stores (filename, kind, value, time) rows; the oldest make room."""
+        self._many("DELETE FROM notes WHERE filename = ? AND kind = ?", (note[:2] for note in notes))
+        self._many("INSERT OR IGNORE INTO notes VALUES (?,?,?,?)", notes)
+        while self.sql("SELECT notes FROM totals").fetchone()[0] > NOTES_BYTES:
+            if not self.sql("DELETE FROM notes WHERE rowid = (SELECT min(rowid) FROM notes)").rowcount:
+                break

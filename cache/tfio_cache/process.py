@@ -1,0 +1,51 @@
+"""Hooks for the life of the process: forks and exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import weakref
+from typing import Protocol
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Runs in the child, which has one thread: replace locks, and forget other threads' work."""
+
+
+class Finishing(Protocol):
+    def finish(self) -> None:
+        """Runs when the process exits."""
+
+
+_fork_aware: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_finishing: weakref.WeakSet[Finishing] = weakref.WeakSet()
+_hooked_pid = 0
+
+
+def reset_after_fork(owner: ForkAware) -> None:
+    _fork_aware.add(owner)
+
+
+def finish_at_exit(owner: Finishing) -> None:
+    """Call again after a fork: `multiprocessing` children skip `atexit` and drop inherited finalizers."""
+    global _hooked_pid
+    _finishing.add(owner)
+    if _hooked_pid != os.getpid() and (util := sys.modules.get("multiprocessing.util")):
+        _hooked_pid = os.getpid()
+        util.Finalize(None, _finish, exitpriority=0)
+
+
+def _after_fork() -> None:
+    for owner in list(_fork_aware):
+        owner.after_fork()
+
+
+@atexit.register
+def _finish() -> None:
+    for owner in list(_finishing):
+        owner.finish()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,145 @@
+"""Runs fetches on a bounded set of threads, and keeps what is fetched ahead within one budget."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+_IDLE_THREAD_SECONDS = 30.0
+_ABANDONED_SECONDS = 5.0
+
+
+class Flight:
+    """One block on its way to a reader. It ends with `data`, an `error`, or neither: look on disk."""
+
+    __slots__ = ("charged", "data", "error", "fetched_at", "index", "landed", "owner", "request", "stored")
+
+    def __init__(self, request: Request, index: int, owner: dict[int, Flight]) -> None:
+        self.request = request
+        self.index = index
+        self.owner = owner
+        self.data: bytes | None = None
+        self.error: BaseException | None = None
+        self.fetched_at = 0.0
+        self.stored = False
+        self.charged = 0  # Under the scheduler's lock; this block's part of the budget.
+        self.landed = threading.Lock()  # Held until the flight ends. Far cheaper to make than an Event.
+        self.landed.acquire()
+
+    @property
+    def wanted(self) -> bool:
+        return self.owner.get(self.index) is self
+
+
+class Request:
+    """Adjacent blocks that are fetched together."""
+
+    __slots__ = ("finished_at", "flights", "needed", "run", "small", "started")
+
+    def __init__(self, run: Callable[[list[Flight]], None], *, needed: bool, small: bool) -> None:
+        self.run = run
+        self.needed = needed
+        """A read asked for it; otherwise it is read-ahead, whose errors nobody needs to hear of."""
+        self.small = small
+        self.flights: list[Flight] = []
+        self.started = False
+        self.finished_at: float | None = None
+
+
+class Scheduler:
+    """Safe across threads; a forked child makes a new one.
+
+    A block counts against the budget from its submission until it is both written to disk and taken by
+    its reader. Only blocks that a reader is waiting for may exceed the budget.
+    """
+
+    def __init__(self, connections: int, budget_bytes: int) -> None:
+        self.connections = connections
+        self.budget_bytes = budget_bytes
+        self.lock = threading.RLock()  # Reentrant, since garbage collection may close a file anywhere.
+        self.used_bytes = 0  # Under lock; the sum of all flights' charges.
+        self._queue: deque[Request] = deque()  # Under lock; urgent requests at the left.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # One for each entry of _queue.
+        self._threads = 0  # Under lock.
+        self._busy = 0  # Under lock.
+        self._untaken: OrderedDict[Flight, None] = OrderedDict()  # Under lock; finished, oldest first.
+
+    def has_room(self, size_bytes: int) -> bool:
+        """Call under `lock`. Takes back blocks that are safe on disk or that their reader has left."""
+        while self.used_bytes + size_bytes > self.budget_bytes and self._untaken:
+            oldest = next(iter(self._untaken))
+            if (
+                not oldest.stored
+                and time.monotonic() - (oldest.request.finished_at or 0) < _ABANDONED_SECONDS
+            ):
+                break
+            oldest.data = None
+            self._settle(oldest)
+        return self.used_bytes + size_bytes <= self.budget_bytes
+
+    def add(self, request: Request, index: int, size_bytes: int, owner: dict[int, Flight]) -> None:
+        """Call under `lock`."""
+        owner[index] = flight = Flight(request, index, owner)
+        request.flights.append(flight)
+        flight.charged = size_bytes
+        self.used_bytes += size_bytes
+
+    def submit(self, request: Request, *, urgent: bool) -> None:
+        """Queues a request; an urgent one, which may be queued already, goes first."""
+        with self.lock:
+            if request.started:
+                return
+            (self._queue.appendleft if urgent else self._queue.append)(request)
+            self._wakeups.put(None)
+            spawn = self._threads < min(self.connections, self._busy + len(self._queue))
+            self._threads += spawn
+        if spawn:
+            threading.Thread(target=self._work, name="tfio-fetch", daemon=True).start()
+
+    def release(self, flight: Flight) -> None:
+        """The reader has taken the block, or no longer wants it."""
+        with self.lock:
+            if flight.wanted:
+                del flight.owner[flight.index]
+            if flight.request.finished_at is not None or not flight.request.started:
+                self._settle(flight)
+
+    def _settle(self, flight: Flight) -> None:
+        self._untaken.pop(flight, None)
+        self.used_bytes -= flight.charged
+        flight.charged = 0
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._wakeups.get(timeout=_IDLE_THREAD_SECONDS)
+            except Empty:
+                with self.lock:
+                    if not self._queue:
+                        self._threads -= 1
+                        return
+            else:
+                self._run_next()
+
+    def _run_next(self) -> None:
+        with self.lock:
+            request = self._queue.popleft()
+            if request.started:
+                return
+            request.started = True
+            self._busy += 1
+        try:
+            request.run(request.flights)
+        finally:
+            with self.lock:
+                self._busy -= 1
+                request.finished_at = time.monotonic()
+                flights, request.flights = request.flights, []
+                for flight in flights:
+                    if flight.wanted and flight.data is not None:
+                        self._untaken[flight] = None
+                    else:
+                        self._settle(flight)

@@ -1,0 +1,3 @@
+from tfio.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Checkpoint readers and the checkpoint manager."""

@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each only yields a table of tensors."""

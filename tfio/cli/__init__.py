@@ -1,0 +1,45 @@
+"""The `tfio` command: parses arguments, calls the library, prints.
+
+Command modules import the library inside their functions, so that `--help` starts quickly.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tfio.cli import cache, ckpt_files, ckpt_runs, config, data, files, tune
+from tfio.cli.output import printable
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+ckpt = typer.Typer(no_args_is_help=True, help="Inspect, convert and clean up checkpoints.")
+ckpt.add_typer(ckpt_runs.app)
+ckpt.add_typer(ckpt_files.app)
+app.add_typer(files.app)
+app.add_typer(cache.app, name="cache", no_args_is_help=True, help="See and manage the block cache.")
+app.add_typer(data.app, name="data", no_args_is_help=True, help="Look into datasets.")
+app.add_typer(ckpt, name="ckpt")
+app.add_typer(config.app, name="config", no_args_is_help=True, help="Show, write and check settings.")
+app.add_typer(tune.app)
+
+
+@app.callback()
+def _options(
+    config: Annotated[Path | None, typer.Option(help="The project's settings file.", metavar="FILE")] = None,
+) -> None:
+    """Files, datasets and checkpoints on any store, through a shared block cache."""
+    if config is not None:
+        os.environ["TFIO_CONFIG"] = str(config.absolute())
+
+
+def main() -> None:
+    try:
+        app(prog_name="tfio")
+    except (OSError, ValueError, LookupError, ImportError) as error:
+        message = error.args[0] if isinstance(error, KeyError) and error.args else error
+        print(f"tfio: {printable(str(message))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The dataset pipeline and its formats."""

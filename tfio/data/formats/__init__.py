@@ -1,0 +1,1 @@
+"""Dataset formats. Each only turns a file into Arrow record batches."""

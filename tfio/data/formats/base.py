@@ -1,0 +1,81 @@
+"""What the dataset pipeline needs from a format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from tfio.fs.source import Source
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    """How many samples a file holds, and where reading can start."""
+
+    count: int
+    rows: npt.NDArray[np.int64] | None = None
+    """Ascending sample numbers, from 0, at which reading can start. None if the format needs no help."""
+    offsets: npt.NDArray[np.int64] | None = None
+    """The byte offset of each of `rows`."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands in a file's stream for damaged samples, so that later samples keep their numbers."""
+
+    count: int | None
+    """None: the rest of the file."""
+    error: Exception
+
+
+Piece = pa.RecordBatch | Skipped
+Task = Callable[[], list[Piece]]
+"""Decodes a few MiB of a file. Tasks run on any thread, in any order, while the source is still open."""
+
+
+class Format(ABC):
+    """Picklable, and safe across threads.
+
+    A column's Arrow type decides what users get: a primitive gives an array of shape `[batch]`; a fixed-size
+    list, or a fixed-shape tensor, `[batch, *shape]`; binary and strings a list; a variable list a `Ragged`.
+    """
+
+    name: str
+
+    @abstractmethod
+    def read(
+        self,
+        source: Source,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        index: ShardIndex | None = None,
+        skip_errors: bool = False,
+    ) -> Iterator[Task]:
+        """Tasks whose pieces, joined in order, are exactly the samples from `start` up to `stop`.
+
+        The iterator does what must happen in order (fetching, with its own prefetching; decompressing;
+        framing) and the tasks the rest. Damage raises `DataLossError`, or with `skip_errors` gives `Skipped`.
+        """
+
+    def warm(self, source: Source, *, start: int = 0, index: ShardIndex | None = None) -> None:
+        """Starts fetching what `read` will need first. Never waits."""
+        if start == 0:
+            source.prefetch(0, source.size)
+
+    def quick_index(self, source: Source) -> ShardIndex | None:
+        """The index, if the file's size or own metadata gives it without a scan."""
+        return None
+
+    @abstractmethod
+    def scan_index(self, source: Source) -> ShardIndex:
+        """The index, by reading the whole file."""
+
+    def seekable(self, index: ShardIndex) -> bool:
+        """Whether `read` reaches any sample without reading all that comes before it."""
+        return index.offsets is not None

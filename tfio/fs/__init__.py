@@ -1,0 +1,1 @@
+"""The file system: back ends, open files, read-ahead and atomic writes."""

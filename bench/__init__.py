@@ -1,0 +1,1 @@
+"""Benchmarks of tfio beside its peers, and the loopback store that they run on."""

@@ -1,0 +1,133 @@
+"""A loopback S3 store with object storage's timing. It counts requests and bytes, and can inject faults.
+
+It speaks path-style S3 without authentication, so a plain GET of `endpoint/bucket/key` makes it an HTTP server
+too. Objects are files, sent with sendfile, so that the store leaves the CPU to its clients.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socketserver
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple, Self
+
+from bench.store_protocol import Handler, Request
+
+
+class Stored(NamedTuple):
+    parts: list[tuple[str, int]]
+    """The files that hold the object, with their sizes."""
+    size: int
+    etag: str
+    mtime: float
+
+
+Fault = Callable[[Request], int | str | None]
+"""Called before each request is served. It may block, or change the store. It returns None, a status to reply
+with, "reset" (no reply), "cut" (half the body) or "flip" (one wrong byte in the body)."""
+
+
+class Store:
+    """Serves on threads of this process. Buckets come into being when they are first written to."""
+
+    def __init__(self, latency_seconds: float = 0.02, bytes_per_second: float | None = 100e6) -> None:
+        self.latency_seconds = latency_seconds
+        self.bytes_per_second = bytes_per_second
+        self.fault: Fault | None = None
+        self.counts: Counter[str] = Counter()
+        """`requests`, one count for each of GET, HEAD, LIST, PUT, POST and DELETE, `bytes_sent` (of objects)
+        and `bytes_received`."""
+        self.log: list[Request] | None = None
+        """Set it to a list to collect the requests."""
+        self.objects: dict[tuple[str, str], Stored] = {}
+        self.uploads: dict[str, tuple[str, str, dict[int, Stored]]] = {}
+        self.buckets: set[str] = set()
+        self.lock = threading.RLock()
+        self._users: Counter[str] = Counter()  # Under lock; how many objects and replies need each file.
+        self._folder = tempfile.mkdtemp(prefix="tfio-store-")
+        self._server = _Server(("127.0.0.1", 0), Handler)
+        self._server.store = self
+        self.endpoint = f"http://127.0.0.1:{self._server.server_address[1]}"
+        self.options = storage_options(self.endpoint)
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def put(self, path: str, data: bytes) -> str:
+        """Stores `bucket/key` without a request, and returns its URL."""
+        with self.new_file() as file:
+            file.write(data)
+        self.publish(*path.split("/", 1), [(file.name, len(data))])
+        return f"s3://{path}"
+
+    def link(self, path: str, file: os.PathLike[str]) -> str:
+        """Like `put`, but serves an existing file in place."""
+        name = os.path.join(self._folder, uuid.uuid4().hex)
+        os.symlink(os.path.abspath(file), name)
+        self.publish(*path.split("/", 1), [(name, os.path.getsize(name))])
+        return f"s3://{path}"
+
+    def get(self, path: str) -> bytes:
+        bucket, key = path.split("/", 1)
+        pieces = []
+        for name, _ in self.objects[bucket, key].parts:
+            with open(name, "rb") as file:
+                pieces.append(file.read())
+        return b"".join(pieces)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self.lock:
+            self.counts[name] += amount
+
+    def new_file(self) -> BinaryIO:
+        return open(os.path.join(self._folder, uuid.uuid4().hex), "wb")
+
+    def hold(self, parts: list[tuple[str, int]]) -> Stored:
+        with self.lock:
+            self._users.update(name for name, _ in parts)
+        return Stored(parts, sum(size for _, size in parts), f'"{uuid.uuid4().hex}"', time.time())
+
+    def let_go(self, stored: Stored | None) -> None:
+        with self.lock:
+            for name, _ in stored.parts if stored else ():
+                self._users[name] -= 1
+                if not self._users[name]:
+                    del self._users[name]
+                    with suppress(FileNotFoundError):
+                        os.unlink(name)
+
+    def publish(self, bucket: str, key: str, parts: list[tuple[str, int]]) -> Stored:
+        with self.lock:
+            old = self.objects.get((bucket, key))
+            self.objects[bucket, key] = stored = self.hold(parts)
+            self.buckets.add(bucket)
+            self.let_go(old)
+        return stored
+
+
+def storage_options(endpoint: str) -> dict[str, str]:
+    return {"endpoint_url": endpoint, "key": "tfio-test", "secret": "tfio-test"}
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+    store: Store
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)  # type: ignore[arg-type]

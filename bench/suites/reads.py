@@ -1,0 +1,159 @@
+"""Reading one large remote file through the cache."""
+
+from __future__ import annotations
+
+import os
+import random
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from bench.harness import Bench, call, generated, start, timed, upload
+
+MIB = 1 << 20
+SIZE = 512 * MIB
+
+
+def drain(file: IO[bytes], chunk_bytes: int = MIB) -> None:
+    buffer = bytearray(chunk_bytes)
+    total = 0
+    with file:
+        while found := file.readinto(buffer):
+            total += found
+    assert total == SIZE
+
+
+def opener(who: str, url: str) -> Callable[[], IO[bytes]]:
+    """Imports a contender and connects it, so that only reading is timed. Closing is timed too."""
+    small = url.rpartition("/")[0] + "/small"
+    if who == "plain file":
+        return lambda: open(url, "rb")
+    if who == "tfio":
+        import tfio
+
+        tfio.open(small).read()
+        return lambda: tfio.open(url)
+    if who == "s3torchconnector":
+        return crt_opener(url, small)
+    import fsspec
+
+    options: dict[str, Any] = {"cache_storage": os.environ["TFIO_CACHE_DIRECTORY"]}
+    fs = (
+        fsspec.filesystem("simplecache", target_protocol="s3", **options)
+        if who == "simplecache"
+        else fsspec.filesystem("s3")
+    )
+    fs.cat_file(small)
+    return lambda: fs.open(url, **({} if who == "simplecache" else {"cache_type": "adaptive"}))
+
+
+def crt_opener(url: str, small: str) -> Callable[[], IO[bytes]]:
+    from s3torchconnectorclient._mountpoint_s3_client import MountpointS3Client
+
+    client = MountpointS3Client(
+        region="us-east-1", endpoint=os.environ["AWS_ENDPOINT_URL"], force_path_style=True
+    )
+
+    class Parts:
+        """Hands over the client's parts without the copy that the connector's own reader adds."""
+
+        def __init__(self, url: str) -> None:
+            self.parts = client.get_object(*url.removeprefix("s3://").split("/", 1))
+
+        def __enter__(self) -> None: ...
+
+        def __exit__(self, *_: object) -> None: ...
+
+        def readinto(self, _: bytearray) -> int:
+            return len(next(self.parts, b""))
+
+    Parts(small).readinto(bytearray())
+    return lambda: Parts(url)
+
+
+def in_order(who: str, url: str) -> float:
+    open_file = opener(who, url)
+    return SIZE / 1e6 / timed(lambda: drain(open_file()))
+
+
+def at_random(who: str, url: str) -> float:
+    offsets = [4096 * page for page in random.Random(0).choices(range(SIZE // 4096), k=100_000)]
+
+    def read_all() -> None:
+        for offset in offsets:
+            file.seek(offset)
+            file.read(4096)
+
+    with opener(who, url)() as file:
+        return timed(read_all) / len(offsets) * 1e6
+
+
+def digest(url: str) -> int:
+    import xxhash
+
+    import tfio
+
+    total = xxhash.xxh3_64()
+    with tfio.open(url) if url.startswith("s3:") else open(url, "rb") as file:
+        while chunk := file.read(MIB):
+            total.update(chunk)
+    return total.intdigest()
+
+
+def memory_growth(urls: list[str]) -> float:
+    import tfio
+
+    opener("tfio", urls[0])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for url in urls:
+        drain(tfio.open(url))
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def big_file() -> Path:
+    def make(folder: Path) -> None:
+        with open(folder / "big", "wb") as file:
+            for _ in range(SIZE // MIB):
+                file.write(os.urandom(MIB))
+
+    return generated("big", make) / "big"
+
+
+def run(bench: Bench) -> None:
+    path = big_file()
+    url = upload(bench.store, path, "reads/big")
+    bench.store.put("reads/small", b"small")
+
+    def cold(*names: str) -> dict[str, Callable[[], float]]:
+        return {name: lambda name=name: bench.cold(in_order, name, url) for name in ("tfio", *names)}
+
+    bench.compare(
+        "Remote 512 MiB, cold, in order: fsspec", "MB/s", cold("simplecache", "s3fs adaptive"), bar=2
+    )
+    bench.compare("Remote 512 MiB, cold, in order: CRT client", "MB/s", cold("s3torchconnector"), bar=1.2)
+
+    with bench.new_cache() as env:
+        call(in_order, "tfio", url, env=env)
+
+        def warm(work: Callable[[str, str], float]) -> dict[str, Callable[[], float]]:
+            return {
+                "tfio": lambda: call(work, "tfio", url, env=env),
+                "plain file": lambda: call(work, "plain file", str(path)),
+            }
+
+        bench.compare("Remote 512 MiB, warm, in order, new process", "MB/s", warm(in_order), bar=0.5)
+        bench.compare("Warm random 4 KiB reads over 512 MiB", "µs", warm(at_random), better="lower", bar=0.2)
+
+    def shared() -> float:
+        before = bench.store.counts["bytes_sent"]
+        with bench.new_cache() as env:
+            digests = {result() for result in [start(digest, url, env=env) for _ in range(4)]}
+        assert digests == {digest(str(path))}
+        return (bench.store.counts["bytes_sent"] - before) / SIZE
+
+    bench.compare("4 processes read one cold file", "× its bytes", {"tfio": shared}, better="lower", bar=1.02)
+
+    urls = [upload(bench.store, path, f"reads/big-{number}") for number in range(10)]
+    growth = {"tfio": lambda: bench.cold(memory_growth, urls)}
+    bench.compare("Memory growth while streaming 5 GiB", "MiB", growth, better="lower", bar=612)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import mmap
 import os
 import pickle
 import re
@@ -196,6 +197,18 @@ def start(
 def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Runs a module-level function in a new process. It does its imports, then times its own work."""
     return start(function, *args, **keywords)()
+
+
+def wake_memory(size_bytes: int = 1280 << 20) -> None:
+    """Touches and frees memory, for a contender that is about to need some.
+
+    A virtual machine may hand free pages back to its host within seconds. Their next use then costs up to ten
+    times as much, by chance, which would swamp the differences being measured.
+    """
+    with mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE) as memory:
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::4096] = bytes(size_bytes // 4096)
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from bench.harness import Bench, call, generated, start, timed, upload
+from bench.harness import Bench, call, generated, start, timed, upload, wake_memory
 
 MIB = 1 << 20
 SIZE = 512 * MIB
@@ -74,6 +74,7 @@ def crt_opener(url: str, small: str) -> Callable[[], IO[bytes]]:
 
 def in_order(who: str, url: str) -> float:
     open_file = opener(who, url)
+    wake_memory()
     return SIZE / 1e6 / timed(lambda: drain(open_file()))
 
 

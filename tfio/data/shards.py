@@ -1,0 +1,166 @@
+"""From what users type to the files of a dataset, each pinned to one version."""
+
+from __future__ import annotations
+
+import errno
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from itertools import islice
+from os import PathLike
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from tfio.fs.entry import Entry, redact
+from tfio.fs.storage import Storage
+from tfio.fs.urls import UrlLike, filename_of, normalize, parent
+
+Urls = UrlLike | Iterable[UrlLike]
+
+MAX_NAMES = 10_000_000
+"""The most names that a brace range or `name@N` may stand for."""
+
+_SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/@]*)?", re.DOTALL)
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)\}")
+_MARKER = re.compile(
+    r"_(SUCCESS|temporary|metadata|common_metadata|delta_log|started_.*|committed_.*)|__MACOSX"
+)
+_CLUTTER = ("Thumbs.db", "desktop.ini")
+_LIST_FROM_NAMES = 8  # Fewer names are asked for one by one: their folder may be huge.
+
+
+def find_shards(storage: Storage, urls: Urls) -> list[Entry]:
+    """The files that a URL, glob, brace range, `name@N`, folder, or a list of them stands for, in order.
+
+    Globs and folders leave out hidden files and markers such as `_SUCCESS`. Each item must match something.
+    """
+    items = [normalize(url)[1] for url in ([urls] if isinstance(urls, str | PathLike) else urls)]
+    if not items:
+        raise ValueError("the list of files is empty")
+    max_age = min(storage.config.for_url(item).stat_max_age for item in items)
+    if not max_age or any(item.startswith(("/", "memory:")) or redact(item) != item for item in items):
+        return _find(storage, items)
+    # A listing is trusted for as long as a signature is.
+    subject = (
+        filename_of(items[0]),
+        json.dumps(["shards", storage.resolve(items[0])[0].origin(items[0]), items]),
+    )
+    if note := storage.cache.notes.get(*subject, max_age):
+        return [Entry(*fields) for fields in json.loads(note)]
+    entries = _find(storage, items)
+    if all(entry.cacheable for entry in entries):
+        storage.cache.notes.put(*subject, json.dumps([astuple(entry) for entry in entries]).encode())
+    return entries
+
+
+def _find(storage: Storage, items: list[str]) -> list[Entry]:
+    expansions = [_expand(item) for item in items]
+    listed = _list_crowded_folders(storage, [name for names in expansions for name in names])
+
+    def look_up(name: str) -> list[Entry]:
+        entry = listed.get(name)
+        return [entry] if entry and not entry.is_dir else _matches(storage, name)
+
+    def look_up_all(names: list[str]) -> list[Entry]:
+        if sum(name not in listed and not name.startswith("/") for name in names) < 2:
+            return [entry for name in names for entry in look_up(name)]
+        with ThreadPoolExecutor(storage.config.fetch.connections) as pool:
+            # In rounds, so that a long range of missing names fails at once.
+            rounds = (pool.map(look_up, names[at : at + 256]) for at in range(0, len(names), 256))
+            return [entry for answers in rounds for found in answers for entry in found]
+
+    if all(names == [item] for item, names in zip(items, expansions, strict=True)):
+        return look_up_all(items)
+    entries: list[Entry] = []
+    for item, names in zip(items, expansions, strict=True):
+        try:
+            entries += look_up_all(names)
+        except FileNotFoundError as missing:
+            # Braces and "@" may be part of a real name.
+            try:
+                entries += look_up(item)
+            except OSError:
+                raise missing from None
+    return entries
+
+
+def _expand(item: str) -> list[str]:
+    """The names behind braces, or behind `name@N`, which is `name-00000-of-0000N` and so on."""
+    if (found := _SHARD_COUNT.fullmatch(item)) and int(found[2]):
+        stem, count, suffix = found[1], int(found[2]), found[3] or ""
+        _check_count(item, count)
+        return [f"{stem}-{number:05d}-of-{count:05d}{suffix}" for number in range(count)]
+    if "{" not in item:
+        return [item]
+    count = 1
+    for first, last in _RANGE.findall(item):
+        count *= abs(int(last) - int(first)) + 1
+    _check_count(item, count)
+    try:
+        names = list(islice(braceexpand(item, escape=False), MAX_NAMES + 1))
+    except UnbalancedBracesError:
+        return [item]
+    _check_count(item, len(names))
+    return names
+
+
+def _check_count(item: str, count: int) -> None:
+    if count > MAX_NAMES:
+        raise ValueError(f"{redact(item)} stands for {count:,} names or more; the limit is {MAX_NAMES:,}")
+
+
+def _list_crowded_folders(storage: Storage, names: list[str]) -> dict[str, Entry]:
+    """One listing stands in for many stats, where the store has listings and allows them."""
+    remote = Counter(parent(name) for name in names if not name.startswith(("/", "http:", "https:")))
+    listed: dict[str, Entry] = {}
+    for folder, count in remote.items():
+        if count >= _LIST_FROM_NAMES:
+            try:
+                listed.update((entry.url, entry) for entry in storage.listing(folder))
+            except (PermissionError, FileNotFoundError):
+                continue
+    return listed
+
+
+def _matches(storage: Storage, name: str) -> list[Entry]:
+    is_http = name.startswith(("http:", "https:"))
+    magic = None if is_http and "?" in name else re.search(r"[*?\[]", name)
+    if magic is None:
+        return _files_of(storage, storage.stat(name))
+    root = name[: name.rfind("/", 0, magic.start()) + 1]
+    wants_hidden = re.search(r"/[._]", name[len(root) - 1 :]) is not None
+    found = [entry for entry in storage.glob(name) if wants_hidden or _is_data(entry.url[len(root) :])]
+    files = [entry for entry in found if not entry.is_dir]
+    if not files:
+        files = [entry for folder in found for entry in _below(storage, folder)]
+    if files:
+        return files
+    try:
+        return _files_of(storage, storage.stat(name))  # Brackets may be part of a real name.
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "No file matches the pattern", redact(name)) from None
+
+
+def _files_of(storage: Storage, entry: Entry) -> list[Entry]:
+    files = _below(storage, entry) if entry.is_dir else [entry]
+    if not files:
+        raise FileNotFoundError(errno.ENOENT, "The folder holds no data files", entry.label)
+    return files
+
+
+def _below(storage: Storage, folder: Entry) -> list[Entry]:
+    skip = len(folder.url.rstrip("/")) + 1
+    entries = storage.listing(folder.url, recursive=True)
+    return [entry for entry in entries if not entry.is_dir and _is_data(entry.url[skip:])]
+
+
+def _is_data(relative_path: str) -> bool:
+    if relative_path.endswith(("/", "_$folder$", *_CLUTTER)):
+        return False
+    return not any(
+        part.startswith(".") or (part.startswith("_") and _MARKER.fullmatch(part))
+        for part in relative_path.split("/")
+    )

@@ -1,0 +1,199 @@
+"""Where a shard's sample count and offsets come from: its own metadata, an index file, or one scan."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from tfio.data.formats.base import Format, ShardIndex
+from tfio.errors import DataLossError
+from tfio.fs.backends.base import SETTLE_SECONDS
+from tfio.fs.entry import Entry
+from tfio.fs.storage import Storage
+from tfio.fs.urls import UrlLike, join, normalize
+
+FOLDER = ".tfio-index"
+"""Beside the data. The dot keeps it out of patterns, and out of other tools' datasets."""
+SUFFIX = ".tfidx"
+
+_MAGIC = b"TFIOINDX"
+_VERSION = 1
+_PREFIX = struct.Struct("<8sII")  # Magic, version, length of the header.
+_CHECKSUM_BYTES = 8
+_T = TypeVar("_T")
+
+
+class Indexes:
+    """The indexes of one dataset's shards. Picklable, and safe across threads.
+
+    An index is found by its shard's signature and size, so that of another version is never used.
+    """
+
+    def __init__(self, storage: Storage, format: Format, location: UrlLike | None = None) -> None:
+        self.storage = storage
+        self.format = format
+        self.location = None if location is None else normalize(location)[1]
+        self._key: str = getattr(format, "index_key", format.name)
+        self._fixed: ShardIndex | None = getattr(format, "fixed_index", None)
+        self._found: dict[tuple[str, int, str | None], ShardIndex] = {}
+        self._folders: dict[str, dict[str, Entry] | None] = {}  # Index files by name; None if not listable.
+        self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock that is held.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found": dict(self._found), "_folders": {}, "_locks": {}}
+
+    def known(self, entry: Entry) -> ShardIndex | None:
+        """The index, if it can be had without a scan."""
+        if self._fixed is not None:
+            return self._fixed
+        index = self._found.get(_version(entry))
+        if index is None:
+            index = self._recall(entry) or self._from_metadata(entry) or self._from_file(entry)
+            if index is not None and entry.signature is not None:
+                self._found[_version(entry)] = index
+        return index
+
+    def get(self, entry: Entry) -> ShardIndex:
+        """The index, by a scan if need be. The scan is remembered for every process on the host."""
+        index = self.known(entry)
+        if index is None:
+            with self.storage.source(entry) as source:
+                index = self.format.scan_index(source)
+            self.put(entry, index)
+        return index
+
+    def get_all(self, entries: Sequence[Entry]) -> list[ShardIndex]:
+        """`get` for many shards at once."""
+        return [self._fixed] * len(entries) if self._fixed else in_parallel(self.get, entries)
+
+    def put(self, entry: Entry, index: ShardIndex) -> None:
+        """Keeps an index that was found some other way, such as by another rank."""
+        if entry.signature is not None:
+            self._found[_version(entry)] = index
+        self.storage.remember(entry, self._kind, encode(index, self._subject(entry)))
+
+    def write(self, entry: Entry, *, sleep: Callable[[float], None] = time.sleep) -> tuple[ShardIndex, str]:
+        """Makes sure that a shard has an index file, if it needs one.
+
+        Also returns what happened: "written", "up to date" or "not needed".
+        """
+        if index := self._fixed or self._from_metadata(entry):
+            return index, "not needed"
+        if not entry.settled:
+            # Another write within the clock's last tick could have kept the signature.
+            sleep(SETTLE_SECONDS)
+            entry = self.storage.stat(entry.url, fresh=True)
+        if not entry.cacheable:
+            reason = "is still being written" if entry.signature else "has no ETag or modification time"
+            raise ValueError(f"{entry.label}: {reason}, so an index could not be told from a stale one")
+        if index := self._from_file(entry):
+            return index, "up to date"
+        with self.storage.source(entry) as source:
+            index = self._recall(entry) or self.format.scan_index(source)
+        self.put(entry, index)
+        self.storage.write_bytes(self.url_for(entry), encode(index, self._subject(entry)))
+        return index, "written"
+
+    def url_for(self, entry: Entry) -> str:
+        """Where the index file of this version of a shard belongs."""
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(self._subject(entry), sort_keys=True).encode())
+        folder = self.location or join(entry.label.rpartition("/")[0], FOLDER)
+        # A name's last 50 characters keep the whole within a file system's limit.
+        return join(folder, f"{entry.name[-50:]}.{digest}{SUFFIX}")
+
+    @property
+    def _kind(self) -> str:
+        return f"index {_VERSION} {self._key}"
+
+    def _subject(self, entry: Entry) -> dict[str, Any]:
+        return {"format": self._key, "name": entry.name, "signature": entry.signature, "size": entry.size}
+
+    def _recall(self, entry: Entry) -> ShardIndex | None:
+        stored = self.storage.recall(entry, self._kind)
+        return decode(stored, self._subject(entry), entry.label) if stored else None
+
+    def _from_metadata(self, entry: Entry) -> ShardIndex | None:
+        if type(self.format).quick_index is Format.quick_index:
+            return None
+        with self.storage.source(entry) as source:
+            return self.format.quick_index(source)
+
+    def _from_file(self, entry: Entry) -> ShardIndex | None:
+        if not entry.cacheable:
+            return None
+        url = self.url_for(entry)
+        folder, _, name = url.rpartition("/")
+        files = self._files_in(folder)
+        file = url if files is None else files.get(name)
+        try:
+            stored = None if file is None else self.storage.read_bytes(file)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        return None if stored is None else decode(stored, self._subject(entry), Entry(url, 0).label)
+
+    def _files_in(self, folder: str) -> dict[str, Entry] | None:
+        """One listing answers for all of a folder's shards."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if folder not in self._folders:
+                self._folders[folder] = None
+                if not folder.startswith(("http://", "https://")):
+                    try:
+                        self._folders[folder] = {file.name: file for file in self.storage.listing(folder)}
+                    except (FileNotFoundError, NotADirectoryError):
+                        self._folders[folder] = {}
+                    except PermissionError:
+                        pass
+            return self._folders[folder]
+
+
+def _version(entry: Entry) -> tuple[str, int, str | None]:
+    return entry.url, entry.size, entry.signature
+
+
+def in_parallel(work: Callable[[Entry], _T], entries: Sequence[Entry], threads: int = 16) -> list[_T]:
+    """Results in order. An error or an interrupt cancels the work that has not begun."""
+    pool = ThreadPoolExecutor(threads, "tfio-index")
+    try:
+        return list(pool.map(work, entries))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def encode(index: ShardIndex, subject: dict[str, Any]) -> bytes:
+    arrays = {"rows": index.rows, "offsets": index.offsets}
+    lengths = {name: None if array is None else len(array) for name, array in arrays.items()}
+    header = json.dumps({"shard": subject, "count": index.count, **lengths}, sort_keys=True).encode()
+    parts = [array.astype("<i8").tobytes() for array in arrays.values() if array is not None]
+    body = b"".join([_PREFIX.pack(_MAGIC, _VERSION, len(header)), header, *parts])
+    return body + xxhash.xxh3_64_digest(body)
+
+
+def decode(stored: bytes, subject: dict[str, Any], label: str) -> ShardIndex | None:
+    """None if the index is damaged or for another shard: it is derived data, and a scan replaces it."""
+    if len(stored) < _PREFIX.size + _CHECKSUM_BYTES or not stored.startswith(_MAGIC):
+        return None
+    body, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+    if xxhash.xxh3_64_digest(body) != checksum:
+        return None
+    _, version, header_bytes = _PREFIX.unpack_from(body)
+    if version > _VERSION:
+        raise DataLossError(
+            f"{label}: is an index of version {version}, and this tfio reads up to {_VERSION}; upgrade tfio"
+        )
+    try:
+        header = json.loads(body[_PREFIX.size : _PREFIX.size + header_bytes])
+        numbers = np.frombuffer(body[_PREFIX.size + header_bytes :], "<i8")
+        rows = None if header["rows"] is None else numbers[: header["rows"]]
+        offsets = None if header["offsets"] is None else numbers[header["rows"] or 0 :]
+        return ShardIndex(int(header["count"]), rows, offsets) if header["shard"] == subject else None
+    except (ValueError, KeyError, TypeError):
+        return None

@@ -1,7 +1,9 @@
 """Starts real servers on loopback. Programs are looked for on PATH and in `.tools/bin`."""
 
+import base64
 import contextlib
 import functools
+import getpass
 import os
 import shutil
 import socket
@@ -10,13 +12,25 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 TOOLS = Path(__file__).parent.parent / ".tools" / "bin"
 
 
 def find_program(name):
     return shutil.which(name, path=os.pathsep.join([str(TOOLS), os.environ["PATH"], "/usr/sbin"]))
+
+
+def need(name, found):
+    """Skips the test if a server is not installed, or fails it where all of them should be."""
+    if not found:
+        if os.environ.get("TFIO_TEST_ALL_SERVERS"):
+            pytest.fail(f"{name} is not installed; run .ci/install-servers")
+        pytest.skip(f"{name} is not installed")
+    return found
 
 
 def free_port():
@@ -26,10 +40,10 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(command, ready_url, env=None):
+def serving(command, ready_url, env=None, folder=None):
     """Runs a server until the block ends; it is ready once `ready_url` gives a status below 500."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL}
-    process = subprocess.Popen(command, env={**os.environ, **(env or {})}, **quiet)
+    process = subprocess.Popen(command, cwd=folder, env={**os.environ, **(env or {})}, **quiet)
     try:
         deadline = time.monotonic() + 90
         while not _answers(ready_url):
@@ -88,3 +102,55 @@ def s3_client(endpoint):
     import boto3
 
     return boto3.client("s3", endpoint_url=endpoint)
+
+
+@contextlib.contextmanager
+def gcs():
+    need("gcp-storage-emulator", find_spec("gcp_storage_emulator"))
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "-H", "127.0.0.1", "--port", str(port)]
+    with serving([*command, "--in-memory", "--quiet"], endpoint):
+        yield endpoint
+
+
+@contextlib.contextmanager
+def azure(folder):
+    """Gives the connection string."""
+    azurite = need("Azurite", find_program("azurite-blob"))
+    port = free_port()
+    key = base64.b64encode(b"tfio-test").decode()
+    endpoint = f"http://127.0.0.1:{port}/tfiotest"
+    command = [azurite, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    with serving(command, endpoint, {"AZURITE_ACCOUNTS": f"tfiotest:{key}"}, folder):
+        yield f"DefaultEndpointsProtocol=http;AccountName=tfiotest;AccountKey={key};BlobEndpoint={endpoint};"
+
+
+@contextlib.contextmanager
+def nginx(folder):
+    """Serves `folder/root` with index pages. Below `/gzip/` it sends NAME.gz for NAME, below `/whole/` it ignores
+    ranges, and below `/untagged/` it sends no ETag."""
+    program = need("nginx", find_program("nginx"))
+    port = free_port()
+    root = folder / "root"
+    root.mkdir()
+    temporary = " ".join(
+        f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}
+        {f"user {getpass.getuser()};" if os.geteuid() == 0 else ""}
+        http {{
+            access_log {folder}/access.log; {temporary}
+            default_type application/octet-stream; autoindex on;
+            server {{
+                listen 127.0.0.1:{port}; root {root};
+                location /gzip/ {{ alias {root}/; gzip_static always; }}
+                location /whole/ {{ alias {root}/; max_ranges 0; }}
+                location /untagged/ {{ alias {root}/; etag off; }}
+            }}
+        }}""")
+    endpoint = f"http://127.0.0.1:{port}"
+    with serving([program, "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf"], endpoint):
+        yield endpoint

@@ -10,6 +10,8 @@ from tfio.fs.backends.base import Backend
 
 _ADAPTERS = {
     "file": "local.LocalBackend",
+    "http": "http.HttpBackend",
+    "https": "http.HttpBackend",
     "memory": "memory.MemoryBackend",
     "s3": "s3.S3Backend",
 }

@@ -129,8 +129,8 @@ def azure(folder):
 
 @contextlib.contextmanager
 def nginx(folder):
-    """Serves `folder/root` with index pages. Below `/gzip/` it sends NAME.gz for NAME, below `/whole/` it ignores
-    ranges, and below `/untagged/` it sends no ETag."""
+    """Serves `folder/root` with index pages. Below `/gzip/` it sends NAME.gz for NAME, below `/whole/` it
+    ignores ranges, and below `/untagged/` it sends no ETag."""
     program = need("nginx", find_program("nginx"))
     port = free_port()
     root = folder / "root"

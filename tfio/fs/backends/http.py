@@ -1,7 +1,8 @@
 """HTTP and HTTPS servers, read-only.
 
-A file with a size and a sound validator is read by ranges, each confirmed by its reply's headers. If the server
-ignores ranges, they are cut from one whole copy. Any other file is downloaded by its stat, and known by its hash.
+A file with a size and a sound validator is read by ranges, each confirmed by its reply's headers. If the
+server ignores ranges, they are cut from one whole copy. Any other file is downloaded by its stat, and known
+by its hash.
 """
 
 from __future__ import annotations
@@ -21,8 +22,9 @@ from tfio.fs.backends import indexes
 from tfio.fs.backends.base import SETTLE_SECONDS, Backend, changed
 from tfio.fs.backends.clients import digest, failure
 from tfio.fs.backends.copies import Copies, Copy
+from tfio.fs.backends.replies import Reply
 from tfio.fs.backends.signed import without_signature
-from tfio.fs.backends.web import Reply, Web, byte_range
+from tfio.fs.backends.web import Web, byte_range
 from tfio.fs.entry import Entry, redact
 from tfio.fs.source import Source
 from tfio_cache import Sink
@@ -60,7 +62,7 @@ class HttpBackend(Backend):
         self._lock = threading.Lock()
 
     def connect(self) -> AbstractFileSystem:
-        web = self._webs[os.getpid()] = Web(self.options)
+        web = self._webs[os.getpid()] = Web(self.options, self.connections)
         return web.fs
 
     @property
@@ -141,7 +143,7 @@ class HttpBackend(Backend):
         headers = byte_range(offset, size_bytes)
         if entry.signature and entry.signature.startswith('"'):
             headers["If-Match"] = entry.signature
-        with self._web.request("GET", entry.url, entry.url, headers) as reply:
+        with self._web.fetch(entry.url, entry.url, headers) as reply:
             if reply.status in (404, 410, 416):
                 raise changed(entry)
             if reply.status == 412:

@@ -1,0 +1,26 @@
+"""The frame around each record: its length, that length's checksum, the payload, and its checksum."""
+
+from __future__ import annotations
+
+import struct
+
+from tfio.crc32c import masked_crc32c
+
+HEADER = struct.Struct("<QI")
+HEADER_BYTES = HEADER.size
+FOOTER_BYTES = 4
+FRAME_BYTES = HEADER_BYTES + FOOTER_BYTES
+MAX_RECORD_BYTES = (2 << 30) - 1  # Also the limit on a protobuf message.
+
+
+def header(size_bytes: int) -> bytes:
+    return HEADER.pack(size_bytes, masked_crc32c(size_bytes.to_bytes(8, "little")))
+
+
+def footer(payload: bytes | memoryview) -> bytes:
+    return masked_crc32c(payload).to_bytes(FOOTER_BYTES, "little")
+
+
+def looks_like(head: bytes) -> bool:
+    """Whether uncompressed bytes begin with a record's header. Other data passes once in 4 billion times."""
+    return head[:HEADER_BYTES] == header(int.from_bytes(head[:8], "little"))

@@ -5,10 +5,11 @@ with cache.open("name", signature, size, fetch) as file:
     file.read(offset, 4096)
 """
 
+from tfio_cache.buffers import Sink, StreamingFetch
 from tfio_cache.cache import BlockCache
 from tfio_cache.expiring import ExpiringLRUCache
 from tfio_cache.file import CachedFile
-from tfio_cache.keys import NEVER, Fetch, Fetched, Scan, ShortFetchError
+from tfio_cache.keys import NEVER, Fetch, Scan, ShortFetchError
 from tfio_cache.stats import Stats
 
 __all__ = [
@@ -17,8 +18,9 @@ __all__ = [
     "CachedFile",
     "ExpiringLRUCache",
     "Fetch",
-    "Fetched",
     "Scan",
     "ShortFetchError",
+    "Sink",
     "Stats",
+    "StreamingFetch",
 ]

@@ -43,9 +43,8 @@ def file_bytes(length: int, key: bytes) -> int:
     return length + 8 * _hash_count(length) + len(key) + _TAIL_BYTES
 
 
-def write(fd: int, data: bytes, key: bytes, index: int, fetched_at: float, expires_at: float) -> None:
-    view = memoryview(data)
-    hashes = [_hash(view[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES)]
+def write(fd: int, data: memoryview, key: bytes, index: int, fetched_at: float, expires_at: float) -> None:
+    hashes = [_hash(data[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES)]
     trailer = struct.pack(f"<{len(hashes) + 1}Q", *hashes, _hash(data)) + key
     trailer += _FOOTER.pack(fetched_at, expires_at, index, len(data), len(key), _MAGIC)
     trailer += _HASH.pack(_hash(trailer))
@@ -78,6 +77,12 @@ class BlockFile:
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
         if self._fd >= 0:
             close(self._fd)
+
+    def deleted(self) -> bool:
+        try:
+            return not os.fstat(self._fd).st_nlink
+        except OSError:
+            return True
 
     def readinto(self, start: int, out: memoryview) -> None:
         """Fills `out` from `start`. After an error `out` holds unverified bytes."""

@@ -8,6 +8,7 @@ import time
 import weakref
 from contextlib import suppress
 
+from tfio_cache.buffers import StreamingFetch, release_idle
 from tfio_cache.descriptors import DESCRIPTORS
 from tfio_cache.disk import DiskTier
 from tfio_cache.file import CachedFile
@@ -16,8 +17,11 @@ from tfio_cache.loader import Loader
 from tfio_cache.memory import MemoryTier
 from tfio_cache.notes import Notes
 from tfio_cache.process import finish_at_exit, reset_after_fork
+from tfio_cache.report import Reporter, process_stats
 from tfio_cache.scheduler import Scheduler
 from tfio_cache.stats import Stats
+from tfio_cache.trace import file_class
+from tfio_cache.writer import Writer
 
 _CHORE_SECONDS = 2.0
 _LOCAL_STAMPS = 4096
@@ -54,11 +58,13 @@ class BlockCache:
         self.patience_seconds = patience_seconds
         self.clock = clock
         self.counters = Stats()
+        self.reporter = Reporter()
         self.memory = MemoryTier(memory_bytes, self.counters)
         self.disk: DiskTier | None = None
         if directory is not None and disk_bytes != 0:
             self.disk = DiskTier(os.fspath(directory), disk_bytes, clock, self.counters)
         self.scheduler = Scheduler(connections, readahead_bytes)
+        self.writer = self.disk and Writer(self.disk)
         self.descriptors = DESCRIPTORS
         self.notes = Notes(self)
         self._local_stamps = [b""] * _LOCAL_STAMPS  # Make removal hold here even if the folder is unusable.
@@ -70,12 +76,14 @@ class BlockCache:
 
     def after_fork(self) -> None:
         self.counters = Stats()
+        self.reporter = Reporter()
         self.memory = self.memory.for_child(self.counters)
         self.scheduler = Scheduler(self.scheduler.connections, self.readahead_bytes)
         self._lock = threading.RLock()
         self._chores_started = False
         if self.disk:
             self.disk.stats = self.counters
+            self.writer = Writer(self.disk)
         for loader in self._loaders:
             loader.writes.clear()
         for file in self._files:
@@ -86,7 +94,7 @@ class BlockCache:
         filename: str,
         signature: str | None,
         size: int,
-        fetch: Fetch,
+        fetch: Fetch | StreamingFetch,
         *,
         origin: str = "",
         block_bytes: int | None = None,
@@ -110,7 +118,7 @@ class BlockCache:
         if fresh:
             self.counters.evicted_by_removal += self.memory.remove_other_versions(version)
         loader = Loader(self, disk, version, fetch, max_age=max_age, scan=scan, fresh=fresh)
-        file = CachedFile(
+        file = file_class()(
             self, disk, version, loader, stamp=self.stamp(filename), max_age=max_age, private=private
         )
         with self._lock:
@@ -126,7 +134,7 @@ class BlockCache:
 
     def stats(self) -> Stats:
         """A copy of this process's counters."""
-        return self.counters + Stats()
+        return process_stats(self)
 
     def remove_file(self, filename: str) -> int:
         """Drops a file's blocks and notes, for every later open in every process. Counts the blocks."""
@@ -164,6 +172,7 @@ class BlockCache:
             loader.wait_for_writes()
         if self.disk:
             self.disk.sync()
+        self.reporter.report(self.counters, self.disk)
 
     def start_chores(self) -> None:
         if not self._chores_started:
@@ -181,12 +190,15 @@ def _do_chores(reference: weakref.ref[BlockCache]) -> None:
         cache = reference()
         if cache is None:
             return
+        release_idle()
+        DESCRIPTORS.close_deleted()
         # Chores alone do not bring back a folder that was deleted.
         if cache.disk is None or os.path.isdir(cache.disk.folder.path):
             if cache.disk:
                 cache.disk.sync()
             with suppress(OSError):
                 cache.prune()
+            cache.reporter.report(cache.counters, cache.disk)
         else:
             cache.memory.prune(cache.clock())
         del cache

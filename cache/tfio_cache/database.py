@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tfio_cache import blockfile
+from tfio_cache.descriptors import DESCRIPTORS
 from tfio_cache.folder import Folder
 from tfio_cache.keys import Version, block_name
 from tfio_cache.ledger import Ledger, Row
@@ -90,6 +91,8 @@ class Database:
             for name in ledger.dropped:
                 self.unlink(name)
             connection.commit()
+            if ledger.dropped:
+                DESCRIPTORS.close_deleted(set(ledger.dropped))
             return result
         finally:
             ledger.dropped.clear()

@@ -31,5 +31,12 @@ class Descriptors:
         owner.pop(index, None)
         self._order.pop((id(owner), index), None)
 
+    def close_deleted(self, names: set[str] | None = None) -> None:
+        """An open block takes disk space even once evicted. Without `names`, asks the system which are."""
+        for (_, index), owner in list(self._order.items()):
+            block = owner.get(index)
+            if block is not None and (block.deleted() if names is None else block.name in names):
+                self.discard(owner, index)
+
 
 DESCRIPTORS = Descriptors()

@@ -15,7 +15,7 @@ from tfio_cache.blockfile import BlockFile
 from tfio_cache.database import TEMPORARY, Database, row_for
 from tfio_cache.folder import FOLDER_NAME, Folder
 from tfio_cache.keys import Clock, Scan, Version
-from tfio_cache.ledger import Ledger, Usage
+from tfio_cache.ledger import Ledger, Row, Usage
 from tfio_cache.process import reset_after_fork
 from tfio_cache.stats import Stats
 
@@ -30,10 +30,24 @@ _REST_SECONDS = 5.0  # How long the ledger is left alone after such a wait.
 _folders: dict[str, tuple[Folder, Database]] = {}
 
 
-class Write(NamedTuple):
+class Block(NamedTuple):
     name: str
     block_index: int
-    data: bytes
+    data: memoryview
+
+
+class Delivery(NamedTuple):
+    """The blocks of one request."""
+
+    version: Version
+    blocks: list[Block]
+    stamp: bytes
+    """The file's removal stamp before the request; if it has changed since, the blocks are not kept."""
+    fetched_at: float
+    expires_at: float
+    scan: Scan | None
+    current_at: float | None
+    """When the store last confirmed this version, if it did; the file's older versions are then dropped."""
 
 
 class DiskTier:
@@ -58,7 +72,7 @@ class DiskTier:
         self._warned = False
         self._rest_until = 0.0
 
-    def warn(self, error: OSError) -> None:
+    def warn(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
             log.warning("cache in %s: %s; what it cannot serve comes from the store", self.folder.path, error)
@@ -145,89 +159,72 @@ class DiskTier:
         """Whether a block just stored will very likely still be there when its reader arrives."""
         return scan is None and self._room_bytes >= 4 * readahead_bytes
 
-    def store(
-        self,
-        version: Version,
-        writes: Sequence[Write],
-        *,
-        stamp: bytes | None,
-        fetched_at: float,
-        expires_at: float,
-        scan: Scan | None,
-        current_at: float | None,
-    ) -> bool:
-        """Keeps blocks, unless the file was removed since `stamp` was read. True if all were kept.
-
-        `current_at` is when the store last confirmed this version; the file's older versions are dropped.
-        """
-        rows = [row_for(version, w.name, w.block_index, fetched_at, expires_at, time.time()) for w in writes]
-
-        def reserve(ledger: Ledger) -> list[Write]:
-            self._record_uses(ledger)
-            self.stats.evicted_for_age += ledger.prune(self._clock())
-            if current_at is not None:
-                outdated = ledger.drop_other_signatures(version, current_at)
-                self.stats.evicted_by_removal += outdated
-            disk = shutil.disk_usage(self.folder.path)
-            limit = min(self.limit(ledger), ledger.usage().used_bytes + disk.free - disk.total // 20)
-            self._room_bytes = limit
-            before = len(ledger.dropped)
-            ledger.trim(max(limit, 0))
-            kept = [w for w, row in zip(writes, rows, strict=True) if ledger.reserve(row, limit, scan)]
-            self.stats.evicted_for_space += len(ledger.dropped) - before
-            return kept
-
+    def store(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        """Keeps fetched blocks, and says for each delivery whether all of its blocks were kept."""
+        published: set[str] = set()
         # Rows come before files, so that a kill leaves no file uncounted.
-        reserved = self.attempt(reserve)
-        if reserved is None:
-            return False
-        self._limit_stored = True
-        try:
-            return self._publish(version, reserved, stamp, fetched_at, expires_at) == len(writes)
-        except OSError as error:
-            self.warn(error)
-            self.attempt(
-                lambda ledger: [ledger.drop("name = ?", w.name) for w in reserved if not self.holds(w.name)]
-            )
-            return False
-
-    def _publish(
-        self, version: Version, writes: list[Write], stamp: bytes | None, fetched_at: float, expires_at: float
-    ) -> int:
-        key = version.encode()
-        paths = [self.folder.blocks + write.name for write in writes]
-        published = 0
-        try:
-            for path in paths:
-                self._create(path + TEMPORARY)
-            # From here on, an eviction or removal finds the temporary file and so stops the rename.
-            listed = self.attempt(lambda ledger: [ledger.holds(w.name) for w in writes], write=False)
-            if listed is None or self.folder.stamp(version.filename) != stamp:
-                self.attempt(lambda ledger: [ledger.drop("name = ?", w.name) for w in writes])
-                return 0
-            for write, path, wanted in zip(writes, paths, listed, strict=True):
-                if wanted:
-                    with suppress(FileNotFoundError), ExitStack() as stack:
-                        fd = os.open(path + TEMPORARY, os.O_WRONLY)
-                        stack.callback(os.close, fd)
-                        blockfile.write(fd, write.data, key, write.block_index, fetched_at, expires_at)
-                        os.rename(path + TEMPORARY, path)
-                        published += 1
-            return published
-        finally:
-            if published < len(paths):
-                for path in paths:
+        if names := self.attempt(lambda ledger: self._reserve(ledger, deliveries)):
+            self._limit_stored = True
+            try:
+                self._publish(deliveries, names, published)
+            except OSError as error:
+                self.warn(error)
+            if unpublished := [name for name in names if name not in published]:
+                for name in unpublished:
                     with suppress(OSError):
-                        os.unlink(path + TEMPORARY)
+                        os.unlink(self.folder.blocks + name + TEMPORARY)
+                self.attempt(lambda ledger: [ledger.drop("name = ?", name) for name in unpublished])
+        return [all(block.name in published for block in delivery.blocks) for delivery in deliveries]
 
-    def _create(self, path: str) -> None:
+    def _reserve(self, ledger: Ledger, deliveries: Sequence[Delivery]) -> set[str]:
+        self._record_uses(ledger)
+        self.stats.evicted_for_age += ledger.prune(self._clock())
+        for version, current_at in {(d.version, d.current_at) for d in deliveries}:
+            if current_at is not None:
+                self.stats.evicted_by_removal += ledger.drop_other_signatures(version, current_at)
+        disk = shutil.disk_usage(self.folder.path)
+        spare = disk.free - disk.total // 20
+        self._room_bytes = limit = max(0, min(self.limit(ledger), ledger.usage().used_bytes + spare))
+        before = len(ledger.dropped)
+        ledger.trim(limit)
+        rows: dict[Scan | None, dict[str, Row]] = {}
+        for delivery in deliveries:
+            for name, index, _ in delivery.blocks:
+                row = row_for(
+                    delivery.version, name, index, delivery.fetched_at, delivery.expires_at, time.time()
+                )
+                rows.setdefault(delivery.scan, {})[name] = row
+        for scan, its_rows in rows.items():
+            ledger.reserve_all(list(its_rows.values()), limit, scan)
+        self.stats.evicted_for_space += len(ledger.dropped) - before
+        return ledger.listed(name for its_rows in rows.values() for name in its_rows)
+
+    def _publish(self, deliveries: Sequence[Delivery], names: set[str], published: set[str]) -> None:
+        with ExitStack() as stack:
+            fds = {name: self._create(self.folder.blocks + name + TEMPORARY, stack) for name in names}
+            # From here on, an eviction or removal finds the temporary file and so stops the rename.
+            listed = self.attempt(lambda ledger: ledger.listed(names), write=False) or set()
+            for delivery in deliveries:
+                if self.folder.stamp(delivery.version.filename) != delivery.stamp:
+                    continue
+                key = delivery.version.encode()
+                for name, index, data in delivery.blocks:
+                    if name in listed and name not in published:
+                        blockfile.write(fds[name], data, key, index, delivery.fetched_at, delivery.expires_at)
+                        with suppress(FileNotFoundError):
+                            os.rename(self.folder.blocks + name + TEMPORARY, self.folder.blocks + name)
+                            published.add(name)
+
+    def _create(self, path: str, stack: ExitStack) -> int:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         try:
-            os.close(os.open(path, flags, 0o600))
+            fd = os.open(path, flags, 0o600)
         except FileNotFoundError:
             self.folder.prepare()
             os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-            os.close(os.open(path, flags, 0o600))
+            fd = os.open(path, flags, 0o600)
+        stack.callback(os.close, fd)
+        return fd
 
     def _record_uses(self, ledger: Ledger) -> None:
         uses, self.used_at = self.used_at, {}

@@ -11,7 +11,7 @@ from tfio_cache.blockfile import BlockFile
 from tfio_cache.disk import DiskTier
 from tfio_cache.keys import MIB, Version, block_name
 from tfio_cache.loader import Loader
-from tfio_cache.memory import MemoryBlock
+from tfio_cache.memory import MemoryBlock, MemoryTier
 from tfio_cache.scheduler import Flight, Request
 
 if TYPE_CHECKING:
@@ -19,10 +19,19 @@ if TYPE_CHECKING:
 
     from tfio_cache.cache import BlockCache
 
-_MIN_REQUEST_BYTES = 2 * MIB
-_MAX_REQUEST_BYTES = 8 * MIB
-_MAX_REQUEST_BLOCKS = 128
-_PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
+_MIN_REQUEST_BYTES = MIB
+_MAX_REQUEST_BYTES = 4 * MIB
+_MAX_REQUEST_BLOCKS = 64  # Each holds a descriptor while it is written.
+PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
+
+
+def worth_keeping(
+    memory: MemoryTier, version: Version, *, has_disk: bool, streaming: bool, needed: bool, small: bool
+) -> bool:
+    """Whether a block just fetched goes into the memory tier, which long reads must not wash out."""
+    if needed and not streaming:
+        return small or not has_disk
+    return not has_disk and (memory.has_room(version.block_size) or 4 * version.size <= memory.limit_bytes)
 
 
 class CachedFile:
@@ -170,7 +179,7 @@ class CachedFile:
                     if self._disk:
                         self._disk.used_at[block_name(self.loader.digest, index)] = time.time()
             if block is not None:
-                out[:] = memoryview(block.data)[start : start + len(out)]
+                out[:] = block.data[start : start + len(out)]
                 if fetched and start + len(out) < len(block.data):
                     self._held = (index, block)
                 return
@@ -209,7 +218,7 @@ class CachedFile:
         try:
             block.readinto(start, out)
             block.visits += 1
-            if block.visits == _PROMOTE_AFTER_READS and not self.streaming:
+            if block.visits == PROMOTE_AFTER_READS and not self.streaming:
                 self._promote(index, block)
         except OSError as error:
             self._cache.descriptors.discard(self._descriptors, index)
@@ -226,10 +235,10 @@ class CachedFile:
 
     def _promote(self, index: int, block: BlockFile) -> None:
         if self._cache.memory.has_room(block.length):
-            data = bytearray(block.length)
-            block.readinto(0, memoryview(data))
+            data = memoryview(bytearray(block.length))
+            block.readinto(0, data)
             key = (self.version, self._stamp, index)
-            self._cache.memory.put(key, MemoryBlock(bytes(data), block.fetched_at, block.expires_at))
+            self._cache.memory.put(key, MemoryBlock(data, block.fetched_at, block.expires_at))
             self._cache.descriptors.discard(self._descriptors, index)
 
     def _await(self, index: int) -> tuple[MemoryBlock | None, bool]:
@@ -258,22 +267,19 @@ class CachedFile:
             return None, flight.stored
         block = MemoryBlock(data, flight.fetched_at, flight.fetched_at + self._max_age)
         memory = cache.memory
-        if (
-            flight.wanted
-            and self._cache.stamp(self.version.filename) == self._stamp
-            and self._worth_keeping(flight)
-        ):
+        request = flight.request
+        keep = flight.wanted and worth_keeping(
+            memory,
+            self.version,
+            has_disk=self._disk is not None,
+            streaming=self.streaming,
+            needed=request.needed,
+            small=request.small,
+        )
+        if keep and cache.stamp(self.version.filename) == self._stamp:
             memory.put((self.version, self._stamp, index), block)
         cache.scheduler.release(flight)
         return block, True
-
-    def _worth_keeping(self, flight: Flight) -> bool:
-        memory = self._cache.memory
-        if not self.streaming and flight.request.needed:
-            return self._disk is None or flight.request.small
-        return self._disk is None and (
-            memory.has_room(self.block_size) or 4 * self.size <= memory.limit_bytes
-        )
 
     def _present(self, index: int) -> bool:
         if index in self._flights or index in self._descriptors:
@@ -295,7 +301,8 @@ class CachedFile:
         self._cache.start_chores()
         scheduler = self._cache.scheduler
         # Short ranges take small requests, which arrive sooner; long ones take fewer, larger ones.
-        wanted = min(max((stop - first) * self.block_size // 16, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
+        underway = (stop - first + len(self._flights)) * self.block_size
+        wanted = min(max(underway // 16, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
         wanted = min(wanted, scheduler.budget_bytes // scheduler.connections or wanted)
         per_request = max(1, min(wanted // self.block_size, _MAX_REQUEST_BLOCKS))
         index = first

@@ -78,7 +78,7 @@ class Folder:
 
     def claim(self, name: str) -> bool:
         """Tries to become the only fetcher of a block on this host. Never waits."""
-        locks = self.prepare()[0]
+        locks = (self._files or self.prepare())[0]
         with self._lock:
             if name in self._claimed:
                 return False

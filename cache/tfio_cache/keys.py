@@ -18,9 +18,7 @@ MIB = 1 << 20
 
 Clock = Callable[[], float]
 Bytes = bytes | bytearray | memoryview
-Fetched = Bytes | list[bytes]
-"""The bytes of one request, whole or as the pieces in which they arrived."""
-Fetch = Callable[[int, int], Fetched]
+Fetch = Callable[[int, int], Bytes]
 """`fetch(offset, size)` gives exactly those bytes of one version of a file. Called from many threads."""
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from tfio_cache.keys import MIB, Scan, Version
+
+T = TypeVar("T")
 
 SCHEMA = (
     """CREATE TABLE blocks (
@@ -21,6 +24,7 @@ SCHEMA = (
         charge = charge + new.charge, probation = probation + new.probation * new.charge; END""",
     """CREATE TRIGGER block_removed AFTER DELETE ON blocks BEGIN UPDATE totals SET blocks = blocks - 1,
         charge = charge - old.charge, probation = probation - old.probation * old.charge; END""",
+    "CREATE TABLE counters (name TEXT PRIMARY KEY, value)",
     "CREATE TABLE notes (filename TEXT, kind TEXT, value BLOB, stored_at REAL, UNIQUE (filename, kind))",
     """CREATE TRIGGER note_added AFTER INSERT ON notes BEGIN
         UPDATE totals SET notes = notes + length(new.value) + 2 * length(new.filename) + 100; END""",
@@ -51,6 +55,17 @@ class Usage(NamedTuple):
     limit_bytes: int | None
 
 
+def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+    """SQLite gives up the interpreter lock for each statement and row, so statements take many rows."""
+    rest = iter(items)
+    while group := list(islice(rest, 64)):
+        yield group
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ",".join("?" * len(values))
+
+
 class Ledger:
     """The caller holds a transaction, and unlinks the names in `dropped` before it commits."""
 
@@ -75,19 +90,41 @@ class Ledger:
 
     def insert(self, rows: Iterable[Row], scan: Scan | None = None, probation: bool = False) -> None:
         extra = (scan and scan.tag, probation)
-        self._many("INSERT OR IGNORE INTO blocks VALUES (?,?,?,?,?,?,?,?,?,?,?,?)", (r + extra for r in rows))
+        for group in _groups(rows):
+            values = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?)"] * len(group))
+            self.sql(
+                f"INSERT OR IGNORE INTO blocks VALUES {values}", [v for row in group for v in row + extra]
+            )
 
-    def holds(self, name: str) -> bool:
-        return self.sql("SELECT 1 FROM blocks WHERE name = ?", (name,)).fetchone() is not None
+    def listed(self, names: Iterable[str]) -> set[str]:
+        """Those of the names that have a row."""
+        query = "SELECT group_concat(name) FROM blocks WHERE name IN ({})"
+        found = (self.sql(query.format(_marks(group)), group).fetchone()[0] for group in _groups(names))
+        return {name for text in found if text for name in text.split(",")}
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for group in _groups(names):
+            self.sql(f"DELETE FROM blocks WHERE name IN ({_marks(group)})", group)
 
     def touch(self, uses: Iterable[tuple[str, float]]) -> None:
         self._many("UPDATE blocks SET used_at = ?2 WHERE name = ?1 AND used_at < ?2", uses)
+
+    def reserve_all(self, rows: Sequence[Row], limit_bytes: int, scan: Scan | None = None) -> None:
+        """Like `reserve` for each row in turn."""
+        total = sum(row.charge for row in rows)
+        self._delete(row.name for row in rows)
+        if total <= limit_bytes and (scan is None or self.usage().used_bytes + total <= limit_bytes // 2):
+            self.trim(limit_bytes - total)
+            self.insert(rows, scan)
+        else:
+            for row in rows:
+                self.reserve(row, limit_bytes, scan)
 
     def reserve(self, row: Row, limit_bytes: int, scan: Scan | None = None) -> bool:
         """Makes room for a block and records it. False if it is larger than the limit."""
         if row.charge > limit_bytes:
             return False
-        self.sql("DELETE FROM blocks WHERE name = ?", (row.name,))
+        self._delete([row.name])
         if scan is None:
             self.trim(limit_bytes - row.charge)
             self.insert([row])
@@ -132,7 +169,7 @@ class Ledger:
     def drop(self, condition: str, *values: object) -> int:
         """Drops the blocks that meet an SQL condition, and says how many."""
         names = [name for (name,) in self.sql(f"SELECT name FROM blocks WHERE {condition}", values)]
-        self._many("DELETE FROM blocks WHERE name = ?", ((name,) for name in names))
+        self._delete(names)
         self.dropped += names
         return len(names)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from tfio_cache.disk import DiskTier, Write
-from tfio_cache.keys import Fetch, Fetched, Scan, ShortFetchError, Version, block_name
+from tfio_cache.buffers import Sink, StreamingFetch, allocate
+from tfio_cache.disk import Block, Delivery, DiskTier
+from tfio_cache.keys import Fetch, Scan, ShortFetchError, Version, block_name
 from tfio_cache.scheduler import Flight
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Loader:
         cache: BlockCache,
         disk: DiskTier | None,
         version: Version,
-        fetch: Fetch,
+        fetch: Fetch | StreamingFetch,
         *,
         max_age: float,
         scan: Scan | None,
@@ -37,7 +37,7 @@ class Loader:
         self._version = version
         self._fetch = fetch
         self._max_age = max_age
-        self._scan = scan
+        self.scan = scan
         self._current_at = cache.clock() if fresh else None
         self.unusable: set[int] = set()
         """Blocks whose file the reader has rejected, and perhaps could not delete."""
@@ -77,76 +77,76 @@ class Loader:
         """Fetches the leading blocks that this thread can claim. False if the first is another's."""
         disk = self._disk
         claimed = list(takewhile(lambda f: disk is None or disk.claim(self._name(f)), pending))
+        handed_over = 0
         try:
             run = list(takewhile(lambda f: not self._on_disk(f), pending if unclaimed else claimed))
             if run:
-                self._fetch_run(run, pending)
+                stamp = disk and disk.stamp(self._version.filename)
+                blocks = self._fetch_blocks(run[0].index, len(run))
+                fetched_at = self._cache.clock()
+                for flight, data in zip(run, blocks, strict=True):
+                    flight.data, flight.fetched_at = data, fetched_at
+                if disk and stamp:
+                    self._write(disk, run, blocks, stamp, claimed[: len(run)])
+                    handed_over = len(run)
+                for _ in run:
+                    pending.popleft().landed.release()
         finally:
             if disk:
-                for flight in claimed:
+                for flight in claimed[handed_over:]:
                     disk.folder.release(self._name(flight))
         return bool(run or claimed)
 
-    def _fetch_run(self, run: list[Flight], pending: deque[Flight]) -> None:
-        version, disk = self._version, self._disk
-        stamp = disk.stamp(version.filename) if disk else None
-        lengths = [version.block_length(flight.index) for flight in run]
-        blocks = list(_cut(self._fetch_exactly(run[0].index * version.block_size, sum(lengths)), lengths))
-        fetched_at = self._cache.clock()
+    def _write(
+        self, disk: DiskTier, run: list[Flight], data: list[memoryview], stamp: bytes, claimed: list[Flight]
+    ) -> None:
+        """Queues blocks for the disk. Their claims and their share of the budget last until they are there."""
+        cache, request, fetched_at = self._cache, run[0].request, run[0].fetched_at
         written = threading.Event()
-        self.writes.add(written)
-        try:
-            for flight, data in zip(run, blocks, strict=True):
-                flight.data, flight.fetched_at = data, fetched_at
-                pending.popleft().landed.release()
-            if disk and stamp is not None:
-                stored = disk.store(
-                    version,
-                    [Write(self._name(f), f.index, data) for f, data in zip(run, blocks, strict=True)],
-                    stamp=stamp,
-                    fetched_at=fetched_at,
-                    expires_at=fetched_at + self._max_age,
-                    scan=self._scan,
-                    current_at=self._current_at,
-                )
-                for flight in run:
-                    flight.stored = stored and disk.keeps_readahead(self._cache.readahead_bytes, self._scan)
+
+        def done(kept: bool) -> None:
+            for flight in run:
+                flight.stored = kept and disk.keeps_readahead(cache.readahead_bytes, self.scan)
+                if kept:
                     self.unusable.discard(flight.index)
-        finally:
+            for flight in claimed:
+                disk.folder.release(self._name(flight))
+            cache.scheduler.let_go(request)
             self.writes.discard(written)
             written.set()
 
-    def _fetch_exactly(self, offset: int, size: int) -> deque[bytes | memoryview]:
-        stats = self._cache.counters
+        blocks = [
+            Block(self._name(flight), flight.index, view) for flight, view in zip(run, data, strict=True)
+        ]
+        times = (fetched_at, fetched_at + self._max_age)
+        cache.scheduler.hold(request)
+        self.writes.add(written)
+        assert cache.writer is not None
+        try:
+            cache.writer.submit(
+                Delivery(self._version, blocks, stamp, *times, self.scan, self._current_at), done
+            )
+        except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
+            done(False)
+
+    def _fetch_blocks(self, first: int, count: int) -> list[memoryview]:
+        version, stats = self._version, self._cache.counters
+        lengths = [version.block_length(index) for index in range(first, first + count)]
+        blocks = [allocate(length, reusable=length == version.block_size) for length in lengths]
+        offset, size = first * version.block_size, sum(lengths)
         for attempt in range(2):
             stats.retries += attempt
             stats.requests += 1
-            pieces = _pieces(self._fetch(offset, size))
-            found = sum(map(len, pieces))
-            stats.bytes_fetched += found
-            if found == size:
-                return pieces
-        raise ShortFetchError(f"{self._version.filename}: asked for {size} bytes at {offset}, got {found}")
-
-
-def _pieces(fetched: Fetched) -> deque[bytes | memoryview]:
-    if isinstance(fetched, list):
-        pieces: deque[bytes | memoryview] = deque(fetched)
-        fetched.clear()  # So that each piece is freed as soon as it is copied.
-        return pieces
-    return deque([fetched if isinstance(fetched, bytes) else memoryview(fetched).cast("B")])
-
-
-def _cut(pieces: deque[bytes | memoryview], lengths: list[int]) -> Iterator[bytes]:
-    """Regroups pieces into blocks, copying each byte at most once."""
-    for missing in lengths:
-        parts = []
-        while missing:
-            piece = pieces.popleft()
-            if len(piece) > missing:
-                view = memoryview(piece)
-                piece = view[:missing]
-                pieces.appendleft(view[missing:])
-            parts.append(piece)
-            missing -= len(piece)
-        yield b"".join(parts)
+            sink = Sink(blocks)
+            began = time.monotonic()
+            if isinstance(self._fetch, StreamingFetch):
+                self._fetch.run(offset, size, sink)
+            else:
+                sink.append(self._fetch(offset, size))
+            stats.record_fetch(time.monotonic() - began)
+            stats.bytes_fetched += sink.received_bytes
+            if sink.received_bytes == size:
+                return blocks
+        raise ShortFetchError(
+            f"{version.filename}: asked for {size} bytes at {offset}, got {sink.received_bytes}"
+        )

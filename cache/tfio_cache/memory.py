@@ -15,7 +15,7 @@ Key = tuple[Version, bytes, int]
 
 
 class MemoryBlock(NamedTuple):
-    data: bytes
+    data: memoryview
     fetched_at: float
     expires_at: float
 

@@ -21,7 +21,7 @@ class Flight:
         self.request = request
         self.index = index
         self.owner = owner
-        self.data: bytes | None = None
+        self.data: memoryview | None = None
         self.error: BaseException | None = None
         self.fetched_at = 0.0
         self.stored = False
@@ -37,7 +37,7 @@ class Flight:
 class Request:
     """Adjacent blocks that are fetched together."""
 
-    __slots__ = ("finished_at", "flights", "needed", "run", "small", "started")
+    __slots__ = ("finished_at", "flights", "holds", "needed", "run", "small", "started")
 
     def __init__(self, run: Callable[[list[Flight]], None], *, needed: bool, small: bool) -> None:
         self.run = run
@@ -46,6 +46,7 @@ class Request:
         self.small = small
         self.flights: list[Flight] = []
         self.started = False
+        self.holds = 1  # Under the scheduler's lock; its run, and each of its queued writes.
         self.finished_at: float | None = None
 
 
@@ -136,10 +137,21 @@ class Scheduler:
         finally:
             with self.lock:
                 self._busy -= 1
-                request.finished_at = time.monotonic()
-                flights, request.flights = request.flights, []
-                for flight in flights:
-                    if flight.wanted and flight.data is not None:
-                        self._untaken[flight] = None
-                    else:
-                        self._settle(flight)
+            self.let_go(request)
+
+    def hold(self, request: Request) -> None:
+        with self.lock:
+            request.holds += 1
+
+    def let_go(self, request: Request) -> None:
+        with self.lock:
+            request.holds -= 1
+            if request.holds:
+                return
+            request.finished_at = time.monotonic()
+            flights, request.flights = request.flights, []
+            for flight in flights:
+                if flight.wanted and flight.data is not None:
+                    self._untaken[flight] = None
+                else:
+                    self._settle(flight)

@@ -1,0 +1,57 @@
+"""Writes fetched blocks to the disk tier behind the readers' backs, many to one ledger transaction."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from tfio_cache.disk import Delivery, DiskTier
+
+_GROUP_BLOCKS = 32
+_IDLE_SECONDS = 30.0
+# More writers than this only fight the readers for the interpreter.
+_MOST_THREADS = max(1, min((os.cpu_count() or 1) // 4, 4))
+
+Done = Callable[[bool], None]
+
+
+class Writer:
+    """Safe across threads; a forked child makes a new one. The scheduler's budget bounds the queue."""
+
+    def __init__(self, disk: DiskTier) -> None:
+        self._disk = disk
+        self._changed = threading.Condition()
+        self._queue: deque[tuple[Delivery, Done]] = deque()  # Under _changed.
+        self._threads = 0  # Under _changed.
+
+    def submit(self, delivery: Delivery, done: Done) -> None:
+        """`done` is always called, with whether all the blocks were kept."""
+        with self._changed:
+            if self._threads < min(_MOST_THREADS, len(self._queue) + 1):
+                threading.Thread(target=self._work, name="tfio-write", daemon=True).start()
+                self._threads += 1
+            self._queue.append((delivery, done))
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while self._write_next():
+            pass
+
+    def _write_next(self) -> bool:
+        group: list[tuple[Delivery, Done]] = []
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
+                self._threads -= 1
+                return False
+            while self._queue and sum(len(delivery.blocks) for delivery, _ in group) < _GROUP_BLOCKS:
+                group.append(self._queue.popleft())
+        kept = [False] * len(group)
+        try:
+            kept = self._disk.store([delivery for delivery, _ in group])
+        except Exception as error:
+            self._disk.warn(error)
+        for (_, done), whole in zip(group, kept, strict=True):
+            done(whole)
+        return True

@@ -14,7 +14,9 @@ from tfio.config import default_config
 from tfio.fs import backends, caches, retry
 
 for name in [
-    name for name in os.environ if name.startswith(("AWS_", "TFIO_CACHE", "TFIO_FETCH", "TFIO_CONFIG"))
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "TFIO_CACHE", "TFIO_FETCH", "TFIO_CONFIG", "TFIO_TRACE"))
 ]:
     del os.environ[name]
 os.environ.update(QUIET_CLOUD, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tfio.config import Config
     from tfio.data.dataset import Dataset
     from tfio.data.features import FixedLen, Ragged, VarLen
+    from tfio.data.formats.tfrecord import TFRecord
     from tfio.data.formats.tokens import Tokens
     from tfio.data.mixing import mix
     from tfio.data.records import RecordWriter, read_records
@@ -29,6 +30,7 @@ __all__ = [
     "FixedLen",
     "Ragged",
     "RecordWriter",
+    "TFRecord",
     "Tokens",
     "VarLen",
     "filesystem",
@@ -48,6 +50,7 @@ _HOMES = {
     "FixedLen": "data.features",
     "Ragged": "data.features",
     "RecordWriter": "data.records",
+    "TFRecord": "data.formats.tfrecord",
     "Tokens": "data.formats.tokens",
     "VarLen": "data.features",
     "filesystem": "fs.api",
@@ -62,8 +65,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "gfile":
-            return import_module("tfio.gfile")
+        if name in ("gfile", "metrics"):
+            return import_module(f"tfio.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'tfio' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"tfio.{_HOMES[name]}"), name)

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _HTTP_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.DOTALL | re.IGNORECASE)
+_HTTP_USER = re.compile(r"(https?://)[^/]*@", re.IGNORECASE)  # The user name may itself be a token.
 
 
 def redact(url: str) -> str:
     """The URL without its password or HTTP query, as messages, logs and the cache may show it."""
-    return _HTTP_QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", url))
+    if "@" not in url and "?" not in url and "#" not in url:
+        return url
+    return _PASSWORD.sub(r"\1@", _HTTP_USER.sub(r"\1", _HTTP_QUERY.sub(r"\1", url)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,92 @@
+"""Kept-alive HTTP connections for threads, which receive bodies straight into the cache's blocks.
+
+An asyncio client copies each byte three times on one thread, under the interpreter lock; this copies none.
+"""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import ssl
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from tfio_cache import Sink
+from tfio_cache.keys import Bytes
+from tfio_cache.process import reset_after_fork
+
+WIRE_ERRORS = (OSError, http.client.HTTPException)
+_IDLE_SECONDS = 10.0  # Stores close idle connections after about twice this.
+
+
+@functools.cache
+def _tls(verify: bool | str) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
+    if verify is False:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+class Wire:
+    """Safe across threads and forks. Follows no redirect, uses no proxy and retries nothing."""
+
+    def __init__(self, most_idle: int, timeout_seconds: float, verify: bool | str = True) -> None:
+        """`verify` may name a file of trusted certificates."""
+        self._verify = verify
+        self._most_idle = most_idle
+        self._timeout_seconds = timeout_seconds
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._idle: dict[tuple[str, str], deque[tuple[http.client.HTTPConnection, float]]] = {}
+
+    @contextmanager
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], body: Bytes | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        """The connection is used again if the reply's body was read to its end."""
+        scheme, host, path, query, _ = urlsplit(url)
+        idle = self._idle.setdefault((scheme, host), deque())
+        connection = _take(idle) or self._connect(scheme, host)
+        try:
+            connection.request(method, f"{path}?{query}" if query else path, body, dict(headers))
+            with connection.getresponse() as reply:
+                yield reply
+                reusable = reply.length == 0 and not reply.will_close
+        except BaseException:
+            connection.close()
+            raise
+        if reusable and len(idle) < self._most_idle:
+            idle.append((connection, time.monotonic()))
+        else:
+            connection.close()
+
+    def _connect(self, scheme: str, host: str) -> http.client.HTTPConnection:
+        if scheme == "https":
+            return http.client.HTTPSConnection(
+                host, timeout=self._timeout_seconds, context=_tls(self._verify)
+            )
+        return http.client.HTTPConnection(host, timeout=self._timeout_seconds)
+
+
+def _take(idle: deque[tuple[http.client.HTTPConnection, float]]) -> http.client.HTTPConnection | None:
+    while True:
+        try:
+            connection, since = idle.pop()
+        except IndexError:
+            return None
+        if time.monotonic() - since < _IDLE_SECONDS:
+            return connection
+        connection.close()
+
+
+def receive(reply: http.client.HTTPResponse, size_bytes: int, sink: Sink) -> None:
+    """Moves a body of known size into the sink; less, if it ends early."""
+    while size_bytes and (found := reply.readinto(sink.space()[:size_bytes])):
+        sink.advance(found)
+        size_bytes -= found

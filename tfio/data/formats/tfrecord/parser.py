@@ -84,12 +84,7 @@ class Parser:
             {column.name: [] for column in self._columns if column.sequence},
         )
         features = [column.feature for column in self._columns]
-        defaults = [
-            encode_value(feature.default * (feature.size // len(feature.default)))
-            if isinstance(feature, FixedLen) and feature.default
-            else b""
-            for feature in features
-        ]
+        defaults = list(map(_encode_default, features))
         names = np.frombuffer(bytearray().join([message, *defaults, bytes(SLACK_BYTES)]), np.uint8)
         layout, self._names = self._layout, names
         kernels.locate(names, 0, len(message), layout, self._table, names, _SEED, 0)
@@ -200,7 +195,7 @@ def _survey(chunk: Chunk) -> tuple[tuple[tuple[bytes, int, bool], ...], int]:
             break
     if not count:
         raise FeatureError(
-            f"{chunk.place(0)}: it has over {MAX_UNDECLARED_FEATURES} features; name those wanted in features="
+            f"{chunk.place(0)}: it has over {MAX_UNDECLARED_FEATURES} features; choose some with features="
         )
     view = chunk.data.data
     found = layout[["name", "key", "kind"]][layout["kind"] != 0].tolist()
@@ -219,6 +214,13 @@ def _survey(chunk: Chunk) -> tuple[tuple[tuple[bytes, int, bool], ...], int]:
 def _parser_for(columns: tuple[tuple[bytes, int, bool], ...]) -> Parser:
     features = {kind: VarLen(dtype) for kind, dtype in _DTYPES.items()}
     return Parser([Column(name, features[kind], sequence) for name, kind, sequence in columns], nullable=True)
+
+
+def _encode_default(feature: FixedLen | VarLen) -> bytes:
+    if isinstance(feature, VarLen) or feature.default is None:
+        return b""
+    values = np.array(feature.default, object if feature.dtype == "bytes" else feature.dtype)
+    return encode_value(np.broadcast_to(values, feature.size))
 
 
 def _empty_table(count: int) -> tuple[Columns, Integers]:

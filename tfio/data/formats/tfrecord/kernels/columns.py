@@ -133,7 +133,7 @@ def locate(
         part, entry, at = field(data, at, end)
         if part == MALFORMED or (part >> 3 == 1 and part != FIELD_1):
             return MALFORMED, known
-        while entry < at and (part == FIELD_1 or part == FIELD_2):
+        while entry < at and part in (FIELD_1, FIELD_2):
             word = load64(data, entry)
             name, size = entry + 4, word >> 24 & 127
             start, stop = name + size, entry + 2 + (word >> 8 & 127)

@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tfio.config import ConfigLike
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike
 
+if TYPE_CHECKING:
+    from tfio.fs.filesystem import TfioFileSystem
+
 
 def open(
-    url: UrlLike, *, config: ConfigLike = None, storage_options: Mapping[str, Any] | None = None
+    url: UrlLike,
+    mode: str = "rb",
+    *,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+    config: ConfigLike = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> IO[Any]:
-    """Opens a file on any store for reading."""
-    return Storage(config, storage_options).reader(url)
+    """Opens a file on any store, in any mode of the built-in `open`. Text is UTF-8 by default.
+
+    A file opened for writing appears whole when it is closed; after an exception, or its `abort`, it does not
+    appear at all. Append mode keeps what was written.
+    """
+    return Storage(config, storage_options).open(url, mode, encoding=encoding, errors=errors, newline=newline)
+
+
+def filesystem(
+    protocol: str = "file", *, config: ConfigLike = None, **storage_options: Any
+) -> TfioFileSystem:
+    """An fsspec file system for a store, with tfio's cache and writes. It can be pickled."""
+    from tfio.fs.filesystem import TfioFileSystem
+
+    return TfioFileSystem(target_protocol=protocol, target_options=storage_options, config=config)

@@ -26,6 +26,10 @@ def get_cache(config: ConfigLike = None) -> Cache:
     return _caches.get(key) or _caches.setdefault(key, _make(*key))
 
 
+def all_caches() -> list[Cache]:
+    return list(_caches.values())
+
+
 def _make(cache: CacheSettings, fetch: FetchSettings) -> Cache:
     return Cache(
         cache.directory,

@@ -5,19 +5,31 @@ from __future__ import annotations
 import errno
 import functools
 import json
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from tfio.config import Config, ConfigLike, UrlSettings, as_config
 from tfio.errors import FileChangedError
+from tfio.fs import globbing
+from tfio.fs.appender import open_appender
 from tfio.fs.backends import Backend, backend_for
-from tfio.fs.caches import Cache, get_cache
+from tfio.fs.backends.upload import is_unfinished, os_error
+from tfio.fs.caches import Cache, all_caches, get_cache
 from tfio.fs.entry import Entry
+from tfio.fs.opening import open_file
 from tfio.fs.reader import RawReader, Reader
-from tfio.fs.retry import TransientError, retrying
+from tfio.fs.remembered import forget_files, forget_stat, remembered_listing, remembered_stat
+from tfio.fs.retry import retrying
 from tfio.fs.source import CachedSource, Source
+from tfio.fs.transfer import Progress, Transfer
 from tfio.fs.urls import UrlLike, filename_of, normalize
-from tfio_cache import Scan
+from tfio.fs.writer import Writer, bytes_of
+from tfio.fs.writing import open_writer, write_whole
+from tfio_cache import Scan, Sink, StreamingFetch
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class Storage:
@@ -38,29 +50,84 @@ class Storage:
         options = {**settings.storage_options, **self.storage_options}
         return backend_for(protocol, canonical, options, self.config.fetch.connections), canonical, settings
 
+    def plain_path(self, url: UrlLike) -> str | None:
+        """The path of a local file that does not go through the cache; otherwise None."""
+        protocol, canonical = normalize(url)
+        return canonical if protocol == "file" and not self.config.for_url(canonical).cache else None
+
     def stat(self, url: UrlLike, *, fresh: bool = False) -> Entry:
         """Asks the store, unless `stat_max_age` allows an earlier answer about a file and `fresh` is off."""
         backend, canonical, settings = self.resolve(url)
+        ask = functools.partial(retrying, lambda: backend.stat(canonical))
         if not settings.stat_max_age or not _cached(backend, settings):
-            return retrying(lambda: backend.stat(canonical))
-        subject = (filename_of(canonical), f"stat {backend.origin(canonical)}")
-        note = None if fresh else self.cache.notes.get(*subject, settings.stat_max_age)
-        if note:
-            return Entry(canonical, *json.loads(note))
-        entry = retrying(lambda: backend.stat(canonical))
-        note = json.dumps([entry.size, entry.signature, entry.mtime]).encode() if entry.cacheable else b""
-        self.cache.notes.put(*subject, b"" if entry.is_dir else note)
-        return entry
+            return ask()
+        max_age = 0 if fresh else settings.stat_max_age
+        return remembered_stat(self.cache, canonical, backend.origin(canonical), max_age, ask)
 
-    def listing(self, url: UrlLike, *, recursive: bool = False) -> list[Entry]:
-        """A folder's files and folders, by URL; if `recursive`, all the files below it. Always fresh."""
+    def exists(self, url: UrlLike) -> bool:
+        """Whether there is a file or folder. Always fresh. A store that cannot say raises."""
+        try:
+            self.stat(url, fresh=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def listing(self, url: UrlLike, *, recursive: bool = False, remembered: bool = False) -> list[Entry]:
+        """A folder's files and folders, by URL; if `recursive`, all the files below it.
+
+        Raises `FileNotFoundError` or `NotADirectoryError` unless it is a folder. Fresh, unless `remembered`
+        is on and `stat_max_age` allows an earlier answer.
+        """
         backend, canonical, _ = self.resolve(url)
-        return sorted(retrying(lambda: backend.listing(canonical, recursive=recursive)), key=lambda e: e.url)
+        ask = functools.partial(retrying, lambda: backend.listing(canonical, recursive=recursive))
+        return self._listed(canonical, canonical, f"recursive={recursive}", ask, remembered)
 
-    def glob(self, pattern: UrlLike) -> list[Entry]:
-        """The files and folders that match, by URL. Always fresh."""
-        backend, canonical, _ = self.resolve(pattern)
-        return sorted(retrying(lambda: backend.glob(canonical)), key=lambda entry: entry.url)
+    def tree(self, url: UrlLike) -> list[Entry]:
+        """All the files and folders below a folder, by URL. Always fresh."""
+        backend, canonical, _ = self.resolve(url)
+        entries = globbing.with_folders(canonical, self.listing(canonical, recursive=True))
+        if not backend.flat:
+            entries += self._empty_folders(canonical, {entry.url for entry in entries if entry.is_dir})
+        return sorted(entries, key=lambda entry: entry.url)
+
+    def _empty_folders(self, top: str, full: set[str]) -> list[Entry]:
+        backend, found, pending = self.resolve(top)[0], [], [top, *full]
+        while pending:
+            for entry in self.listing(pending.pop()):
+                if entry.is_dir and entry.url not in full and not backend.is_link(entry.url):
+                    found.append(entry)
+                    pending.append(entry.url)
+        return found
+
+    def glob(self, pattern: UrlLike, *, remembered: bool = False) -> list[Entry]:
+        """The files and folders that match, by URL; after a last slash, only folders. Fresh as `listing` is."""
+        text = os.fspath(pattern).removeprefix("tfio::")
+        backend, canonical, _ = self.resolve(text)
+        if not backend.is_pattern(text):
+            try:
+                return [self.stat(text, fresh=not remembered)]
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        folder, names = globbing.split_pattern(canonical)
+        if canonical.startswith("/") and "://" not in text:
+            written, names = globbing.split_pattern(text if "/" in text else f"./{text}")
+            folder = normalize(written)[1]
+        ask = functools.partial(globbing.matches, backend, folder, names)
+        found = self._listed(folder, canonical, "/".join(names), ask, remembered)
+        return [entry for entry in found if entry.is_dir] if text.endswith("/") else found
+
+    def _listed(
+        self, folder: str, url: str, question: str, ask: Callable[[], list[Entry]], remembered: bool
+    ) -> list[Entry]:
+        def finished() -> list[Entry]:
+            entries = (e for e in ask() if not (e.url.endswith(".tmp") and is_unfinished(e.name)))
+            return sorted(entries, key=lambda entry: entry.url)
+
+        backend, _, settings = self.resolve(url if url != folder else folder.removesuffix("/") + "/")
+        if not (remembered and settings.stat_max_age and _cached(backend, settings)):
+            return finished()
+        question = json.dumps([question, backend.origin(url)])
+        return remembered_listing(self.cache, folder, question, settings.stat_max_age, finished)
 
     def source(self, file: UrlLike | Entry, *, fresh: bool = False, scan: Scan | None = None) -> Source:
         """Opens a file for positional reads. Given an entry, it makes no request until it is read."""
@@ -75,7 +142,7 @@ class Storage:
             filename_of(canonical),
             entry.signature if cached and entry.cacheable else None,
             entry.size,
-            functools.partial(self._fetch, entry),
+            StreamingFetch(functools.partial(self._fetch, entry)),
             origin=backend.origin(canonical),
             block_bytes=settings.block_size,
             max_age=settings.max_age,
@@ -99,6 +166,99 @@ class Storage:
         with RawReader(source, self.config.fetch.readahead, reopen) as raw:
             return raw.readall()
 
+    def open(
+        self,
+        url: UrlLike,
+        mode: str = "rb",
+        *,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+    ) -> IO[Any]:
+        """Like the built-in `open`. Text is UTF-8 by default. A file opened for writing has `abort`."""
+        return open_file(self, url, mode, encoding, errors, newline)
+
+    def writer(self, url: UrlLike, *, exclusive: bool = False, append: bool = False) -> Writer:
+        """A binary `io` object: `close` publishes it and `abort` discards it. Missing folders are made.
+
+        With `append`, `flush` publishes too, and nothing is ever discarded.
+        """
+        return cast(Writer, open_appender(self, url)) if append else open_writer(self, url, exclusive)
+
+    def write_bytes(self, url: UrlLike, data: ReadableBuffer, *, exclusive: bool = False) -> None:
+        """Writes a whole file. Of several `exclusive` writers, all but one get `FileExistsError`."""
+        write_whole(self, url, bytes_of(data), exclusive)
+
+    def remove(self, url: UrlLike) -> None:
+        """Removes one file or link. Raises `FileNotFoundError` or `IsADirectoryError` if it is neither."""
+        backend, canonical, _ = self.resolve(url)
+        if not backend.is_link(canonical) and self.stat(canonical, fresh=True).is_dir:
+            raise os_error(errno.EISDIR, canonical)
+        self._remove(backend, canonical)
+
+    def _remove(self, backend: Backend, url: str) -> None:
+        try:
+            retrying(lambda: backend.remove(url))
+        finally:
+            self.forget(url)
+
+    def remove_many(self, urls: Iterable[UrlLike]) -> None:
+        """Removes files in no particular order, in few requests. Those already gone are passed over."""
+        groups: dict[Backend, list[str]] = {}
+        for url in urls:
+            backend, canonical, _ = self.resolve(url)
+            groups.setdefault(backend, []).append(canonical)
+        for backend, group in groups.items():
+            try:
+                retrying(functools.partial(backend.remove_many, group))
+            finally:
+                self.forget(*group)
+
+    def remove_tree(self, url: UrlLike, *, missing_ok: bool = False) -> None:
+        """Removes a file, or a folder with all in it. It follows no link, and takes no name for a pattern."""
+        backend, canonical, _ = self.resolve(url)
+        try:
+            is_folder = not backend.is_link(canonical) and self.stat(canonical, fresh=True).is_dir
+        except FileNotFoundError:
+            if missing_ok:
+                return
+            raise
+        if is_folder:
+            self.forget(*retrying(lambda: backend.remove_tree(canonical)))
+        else:
+            self._remove(backend, canonical)
+
+    def remove_folder(self, url: UrlLike) -> None:
+        """Removes a folder that is empty."""
+        backend, canonical, _ = self.resolve(url)
+        if self.listing(canonical):
+            raise os_error(errno.ENOTEMPTY, canonical)
+        retrying(lambda: backend.remove_folder(canonical))
+
+    def makedirs(self, url: UrlLike) -> None:
+        """Makes a folder unless it exists; on an object store, by writing a marker. Writers need none."""
+        backend, canonical, _ = self.resolve(url)
+        retrying(lambda: backend.makedirs(canonical))
+
+    def copy(self, source: UrlLike | Entry, target: UrlLike, *, progress: Progress | None = None) -> None:
+        """Copies a file, or a folder's content, to exactly `target`, replacing files that are there."""
+        transfer = Transfer(self, progress)
+        transfer.run(
+            transfer.plan(source if isinstance(source, Entry) else self.stat(source, fresh=True), target)
+        )
+
+    def move(self, source: UrlLike, target: UrlLike, *, progress: Progress | None = None) -> None:
+        """Renames where the store can; otherwise copies everything, and only then removes the source."""
+        Transfer(self, progress).move(source, target)
+
+    def forget(self, *urls: str) -> None:
+        """Drops all that the caches know of these files, and the listings that they are in."""
+        resolved = (self.resolve(url) for url in urls)
+        known = [url for backend, url, settings in resolved if backend.cached_by_default or settings.cache]
+        if known:
+            for cache in {self.cache, *all_caches()}:
+                forget_files(cache, known)
+
     def recall(self, entry: Entry, kind: str) -> bytes | None:
         """What `remember` stored for this version of a file, from any process on the host."""
         return self.cache.notes.get(*self._subject(entry, kind)) if entry.cacheable else None
@@ -118,27 +278,18 @@ class Storage:
             [kind, backend.origin(canonical), entry.signature, entry.size]
         )
 
-    def _fetch(self, entry: Entry, offset: int, size_bytes: int) -> list[bytes]:
+    def _fetch(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
         backend, canonical, settings = self.resolve(entry.url)
-        pieces: list[bytes] = []
-
-        def fetch_rest() -> None:
-            done = sum(map(len, pieces))
-            if done < size_bytes:
-                backend.read(entry, offset + done, size_bytes - done, pieces)
-            if (done := sum(map(len, pieces))) < size_bytes:
-                raise TransientError(f"{entry.label}: asked for {size_bytes} bytes at {offset}, got {done}")
 
         def count_retry() -> None:
             self.cache.counters.retries += 1
 
         try:
-            retrying(fetch_rest, count_retry)
+            backend.fetch(entry, offset, size_bytes, pieces, count_retry)
         except FileChangedError:
             if settings.stat_max_age:
-                self.cache.notes.put(filename_of(canonical), f"stat {backend.origin(canonical)}", b"")
+                forget_stat(self.cache, canonical, backend.origin(canonical))
             raise
-        return pieces
 
 
 def _cached(backend: Backend, settings: UrlSettings) -> bool:

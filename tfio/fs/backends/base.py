@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from tfio.errors import FileChangedError
+from tfio.fs.backends.upload import RenamingUpload, Upload, os_error
 from tfio.fs.entry import Entry
+from tfio.fs.retry import TransientError, retrying
+from tfio_cache import Sink
 from tfio_cache.process import reset_after_fork
 
 if TYPE_CHECKING:
@@ -24,6 +30,8 @@ class Backend(ABC):
     """Safe across threads and forks. Methods take canonical URLs, and raise only the `OSError` family."""
 
     cached_by_default = True
+    flat = False
+    """True for an object store: a folder is only a prefix, and one listing covers a whole tree."""
 
     def __init__(self, protocol: str, options: dict[str, Any], connections: int) -> None:
         self.protocol = protocol
@@ -67,31 +75,136 @@ class Backend(ABC):
     def entry(self, url: str, info: dict[str, Any]) -> Entry:
         """Converts an info dictionary of `fs`, from a listing or a stat."""
 
+    def errors(self, url: str) -> AbstractContextManager[None]:
+        """Turns what `fs` raises into the `OSError` family. The defaults below call `fs` within it."""
+        return nullcontext()
+
     def stat(self, url: str) -> Entry:
         """Asks the store about a file or folder."""
-        return self.entry(url, self.fs.info(self.path(url)))
+        with self.errors(url):
+            return self.entry(url, self.fs.info(self.path(url)))
 
     def listing(self, url: str, *, recursive: bool) -> list[Entry]:
-        """A folder's files and folders; if `recursive`, all the files below it instead."""
-        path = self.path(url)
-        infos = self.fs.find(path, detail=True).values() if recursive else self.fs.ls(path, detail=True)
-        return [self.entry(self.url(info["name"]), info) for info in infos]
+        """A folder's files and folders; if `recursive`, all the files below it instead.
 
-    def glob(self, pattern: str) -> list[Entry]:
-        found = self.fs.glob(self.path(pattern), detail=True)
-        return [self.entry(self.url(name), info) for name, info in found.items()]
+        Raises `FileNotFoundError` or `NotADirectoryError` unless `url` is a folder.
+        """
+        with self.errors(url):
+            path = self.path(url).rstrip("/") or self.path(url)
+            infos = self.fs.find(path, detail=True).values() if recursive else self.fs.ls(path, detail=True)
+            below = [
+                self.entry(self.url(info["name"].rstrip("/")), info)
+                for info in infos
+                if info["name"].strip("/") != path.strip("/") and not (recursive and _is_folder(info))
+            ]
+        if not below and not self.stat(url).is_dir:
+            raise os_error(errno.ENOTDIR, url)
+        return below
+
+    def starting_with(self, folder: str, start: str, *, recursive: bool) -> list[Entry]:
+        """At least that part of `listing` whose path within the folder starts so. Globs are built on it."""
+        return self.listing(folder, recursive=recursive)
+
+    def is_pattern(self, url: str) -> bool:
+        """Whether `*`, `?` or `[` in this URL are wildcards."""
+        return any(character in url for character in "*?[")
 
     @abstractmethod
-    def read(self, entry: Entry, offset: int, size_bytes: int, pieces: list[bytes]) -> None:
+    def read(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
         """Appends a range of the file to `pieces`, but only bytes confirmed to be of `entry`'s version.
 
         Raises `FileChangedError` for any other version. After a `TransientError` it is called again for
         the rest of the range.
         """
 
+    def fetch(
+        self,
+        entry: Entry,
+        offset: int,
+        size_bytes: int,
+        pieces: Sink,
+        on_retry: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`read`, until the whole range has arrived."""
+
+        def fetch_rest() -> None:
+            if (done := pieces.received_bytes) < size_bytes:
+                self.read(entry, offset + done, size_bytes - done, pieces)
+            if (done := pieces.received_bytes) < size_bytes:
+                raise TransientError(f"{entry.label}: asked for {size_bytes} bytes at {offset}, got {done}")
+
+        retrying(fetch_rest, on_retry)
+
     def direct(self, entry: Entry) -> Source | None:
         """A source for a file that is not read by ranges through the cache, if this is one."""
         return None
+
+    def upload(self, url: str, *, exclusive: bool) -> Upload:
+        """Prepares to write a file, and any missing folders above it. Makes no request."""
+        return RenamingUpload(self, url, exclusive)
+
+    def publish(self, unfinished: str, url: str, *, exclusive: bool) -> None:
+        """The last step of a `RenamingUpload`."""
+        with self.errors(url):
+            if self.fs.exists(self.path(url)) and (exclusive or self.fs.isdir(self.path(url))):
+                raise os_error(errno.EEXIST if exclusive else errno.EISDIR, url)
+            # Not `mv`, which takes names for patterns.
+            if not self.rename(unfinished, url):
+                self.fs.cp_file(self.path(unfinished), self.path(url))
+                self.fs.rm_file(self.path(unfinished))
+
+    def append(self, entry: Entry, tail: memoryview) -> bool:
+        """Adds to a file unless it has changed (`FileChangedError`). False if it has to be rewritten."""
+        return False
+
+    def copy(self, entry: Entry, url: str) -> bool:
+        """Copies that version of a file within the store, whole or not at all. False if the store cannot."""
+        return False
+
+    def rename(self, source: str, target: str) -> bool:
+        """Moves a file or folder in one step, replacing a file. False if the store cannot."""
+        return False
+
+    def remove(self, url: str) -> None:
+        """Removes one file or link. If there is none, it may raise `FileNotFoundError`."""
+        with self.errors(url):
+            self.fs.rm_file(self.path(url))
+
+    def remove_many(self, urls: Sequence[str]) -> None:
+        """Removes files, of which some may be missing."""
+        for url in urls:
+            with suppress(FileNotFoundError):
+                self.remove(url)
+
+    def remove_tree(self, url: str) -> list[str]:
+        """Removes a folder with all in it, following no link. Returns the URLs of the files."""
+        with self.errors(url):
+            path = self.path(url)
+            infos = [i for i in self.fs.ls(path, detail=True) if i["name"].strip("/") != path.strip("/")]
+        files = [self.url(info["name"]) for info in infos if not _is_folder(info)]
+        self.remove_many(files)
+        for info in filter(_is_folder, infos):
+            files += self.remove_tree(self.url(info["name"].rstrip("/")))
+        with suppress(FileNotFoundError):
+            self.remove_folder(url)
+        return files
+
+    def remove_folder(self, url: str) -> None:
+        """Removes a folder that is empty."""
+        with self.errors(url):
+            self.fs.rmdir(self.path(url))
+
+    def makedirs(self, url: str) -> None:
+        """Makes a folder and those above it, where missing."""
+        with self.errors(url):
+            self.fs.makedirs(self.path(url), exist_ok=True)
+
+    def is_link(self, url: str) -> bool:
+        return False
+
+
+def _is_folder(info: dict[str, Any]) -> bool:
+    return (info["type"] == "directory" or info["name"].endswith("/")) and not info.get("islink")
 
 
 def changed(entry: Entry, found: str | None = None) -> FileChangedError:

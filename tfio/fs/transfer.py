@@ -1,0 +1,164 @@
+"""Copies and moves, within a store or between any two."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tfio.errors import FileChangedError
+from tfio.fs.backends.upload import os_error
+from tfio.fs.entry import Entry, redact
+from tfio.fs.retry import retrying
+from tfio.fs.urls import UrlLike, join
+from tfio.fs.workers import FILES
+from tfio.fs.writer import RawWriter
+from tfio.fs.writing import CHUNK_BYTES, sink_for
+
+if TYPE_CHECKING:
+    from tfio.fs.storage import Storage
+
+Progress = Callable[[int], None]
+"""Told of each step's bytes, from any thread."""
+
+
+def _silent(_: int) -> None: ...
+
+
+def below(folder: str, relative: str, *, flat: bool) -> str:
+    """Joins a name from a listing to a folder. Unless names are mere keys there, it must stay inside."""
+    names = relative.split("/")
+    if not flat and ("\0" in relative or any(name in ("", ".", "..") for name in names)):
+        raise OSError(errno.EINVAL, f"The name {relative!r} cannot be a path within", redact(folder))
+    return join(folder, relative)
+
+
+class Transfer:
+    """One command's copies. Each file arrives whole or not at all; none arrives after an interrupt."""
+
+    def __init__(self, storage: Storage, progress: Progress | None = None) -> None:
+        self._storage = storage
+        self._progress = progress or _silent
+        self._writing: set[RawWriter] = set()
+        self._stopped = threading.Event()
+
+    def plan(self, source: Entry, target: UrlLike) -> list[tuple[Entry, str]]:
+        """Pairs a file, or all in a folder, with where it goes. Refuses what is unsafe, changing nothing."""
+        storage = self._storage
+        backend, canonical, _ = storage.resolve(target)
+        self._check_apart(source, canonical)
+        if not source.is_dir:
+            if os.fspath(target).endswith("/"):
+                raise os_error(errno.EISDIR, os.fspath(target))
+            return [(source, canonical)]
+        top = len(join(source.url, ""))
+        entries = storage.tree(source.url)
+        if backend.flat:
+            entries = [entry for entry in entries if not entry.is_dir]
+        pairs = [(entry, below(canonical, entry.url[top:], flat=backend.flat)) for entry in entries]
+        return pairs if backend.flat and pairs else [(source, canonical), *pairs]
+
+    def _check_apart(self, source: Entry, target: str) -> None:
+        one, other = source.url, target
+        if one.startswith("/") and other.startswith("/"):
+            one, other = os.path.realpath(one), os.path.realpath(other)
+        if one.rstrip("/") == other.rstrip("/"):
+            raise OSError(errno.EINVAL, "The source and the target are the same", source.label)
+        if source.is_dir and other.startswith(join(one, "")):
+            raise OSError(errno.EINVAL, "A folder cannot go inside itself", source.label)
+
+    def run(self, pairs: Sequence[tuple[Entry, str]]) -> None:
+        for entry, target in pairs:
+            if entry.is_dir:
+                self._storage.makedirs(target)
+        files = [pair for pair in pairs if not pair[0].is_dir]
+        try:
+            if len(files) == 1:
+                self._copy(files[0])
+            else:
+                for _ in FILES.map(self._copy, files, self._storage.config.fetch.connections):
+                    pass
+        except BaseException:
+            self._stopped.set()
+            for raw in list(self._writing):
+                raw.abort()
+            raise
+
+    def _copy(self, pair: tuple[Entry, str]) -> None:
+        (entry, target), storage = pair, self._storage
+        backend = storage.resolve(target)[0]
+        if storage.resolve(entry.url)[0] is backend and retrying(lambda: backend.copy(entry, target)):
+            storage.forget(target)
+            return self._progress(entry.size)
+        sink, _ = sink_for(storage, target, False)
+        raw = RawWriter(target, "wb", sink, None, lambda: storage.forget(target))
+        self._writing.add(raw)
+        try:
+            for chunk in self._chunks(entry):
+                if self._stopped.is_set():
+                    break
+                self._progress(raw.write(chunk))
+            if not self._stopped.is_set():
+                raw.close()
+        finally:
+            self._writing.discard(raw)
+            raw.abort()
+
+    def _chunks(self, entry: Entry) -> Iterator[memoryview]:
+        """Each is valid until the next."""
+        path = self._storage.plain_path(entry.url)
+        file: io.RawIOBase | io.BufferedIOBase = io.FileIO(path) if path else self._storage.reader(entry)
+        buffer = memoryview(bytearray(min(entry.size or CHUNK_BYTES, CHUNK_BYTES)))
+        with file:
+            while found := file.readinto(buffer):
+                yield buffer[:found]
+
+    def rename(self, source: str, target: UrlLike) -> bool:
+        """Moves a file, link or folder in one step, if the store can."""
+        storage = self._storage
+        backend, source, _ = storage.resolve(source)
+        other, canonical, _ = storage.resolve(target)
+        if backend is not other or backend.flat:
+            return False
+        entry = Entry(source, 0) if backend.is_link(source) else storage.stat(source, fresh=True)
+        self._check_apart(entry, canonical)
+        if not entry.is_dir and os.fspath(target).endswith("/"):
+            raise os_error(errno.EISDIR, os.fspath(target))
+        names = [""]
+        if entry.is_dir and storage.plain_path(source) is None:
+            names = [file.url[len(source) :] for file in storage.listing(source, recursive=True)]
+        try:
+            if not backend.rename(source, canonical):
+                return False
+        except OSError as error:
+            if entry.is_dir and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return False  # The folders are merged, as on an object store.
+            raise
+        storage.forget(*(url + name for url in (source, canonical) for name in names))
+        return True
+
+    def remove_copied(self, source: Entry, pairs: Sequence[tuple[Entry, str]]) -> None:
+        """Ends a move, unless the source has changed since it was planned."""
+        storage = self._storage
+        copied = {(entry.url, entry.size, entry.signature) for entry, _ in pairs if not entry.is_dir}
+        now = (
+            storage.listing(source.url, recursive=True)
+            if source.is_dir
+            else [storage.stat(source.url, fresh=True)]
+        )
+        for entry in now:
+            if (entry.url, entry.size, entry.signature) not in copied:
+                raise FileChangedError(f"{entry.label} was written during the move; nothing was removed")
+        with suppress(FileNotFoundError):
+            storage.remove_tree(source.url)
+
+    def move(self, source: UrlLike, target: UrlLike) -> None:
+        if not self.rename(os.fspath(source), target):
+            entry = self._storage.stat(source, fresh=True)
+            pairs = self.plan(entry, target)
+            self.run(pairs)
+            self.remove_copied(entry, pairs)

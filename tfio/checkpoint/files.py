@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -28,6 +28,19 @@ class Files:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Files], tuple[Storage]]:
+        return Files, (self.storage,)
+
+    def hold(self, entries: Sequence[Entry]) -> None:
+        """Opens local files now, so that they stay readable if they are replaced or deleted."""
+        for file in entries[:_MAX_DESCRIPTORS]:
+            if file.url.startswith("/"):
+                with self.use(file):
+                    pass
+
+    def block_bytes(self, file: Entry) -> int:
+        return self.storage.config.for_url(file.url).block_size
 
     @contextmanager
     def use(self, file: Entry) -> Iterator[Source]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
-from tfio.checkpoint.dtypes import Array
+from tfio.checkpoint.dtypes import BY_NAME, Array, bytes_of
 from tfio.checkpoint.files import Files
-from tfio.checkpoint.pieces import Fill, Parts, tasks_for
+from tfio.checkpoint.pieces import Fill, Parts, check, is_plain, tasks_for
 from tfio.checkpoint.schedule import Ahead, run_tasks
-from tfio.checkpoint.table import Piece, TensorInfo
+from tfio.checkpoint.table import Piece, Table, TensorInfo
+from tfio.errors import DataLossError
+
+Spans = Iterable[tuple[str, Piece]]
 
 _GROUP_BYTES = 32 << 20  # A stream reads this much at a time, so that small tensors share reads and threads.
 _GROUP_TENSORS = 4096
@@ -19,7 +24,7 @@ _GROUP_TENSORS = 4096
 def load(
     files: Files,
     tensors: Iterable[TensorInfo],
-    spans: Iterable[tuple[str, Piece]] = (),
+    spans: Spans = (),
     ahead: Ahead | None = None,
 ) -> dict[str, Array]:
     """New, writable, C-ordered arrays. All checksums of the tensors and of `spans` are verified."""
@@ -43,19 +48,98 @@ def in_stored_order(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
     return sorted(tensors, key=lambda t: (t.pieces[0].file.url, t.pieces[0].offset) if t.pieces else ("", 0))
 
 
-def stream(files: Files, tensors: Sequence[TensorInfo]) -> Iterator[tuple[str, Array]]:
+def stream(files: Files, tensors: Sequence[TensorInfo], spans: Spans = ()) -> Iterator[tuple[str, Array]]:
     """Yields in the given order. Holds one large tensor or one group of small ones, and the read-ahead."""
-    ahead = Ahead(files, (piece[:3] for tensor in tensors for piece in tensor.pieces))
-    try:
-        for group in groups_of(tensors):
+    with _reading_ahead(files, tensors) as ahead:
+        for group in _groups(tensors):
             arrays = load(files, group, ahead=ahead)
             for tensor in group:
                 yield tensor.name, arrays.pop(tensor.name)
+    load(files, (), spans)
+
+
+def chunks(files: Files, tensors: Sequence[TensorInfo], spans: Spans = ()) -> Iterator[Iterator[Array]]:
+    """Like `stream`, but yields each tensor as flat runs of its elements, so that none need be held whole."""
+    with _reading_ahead(files, tensors) as ahead:
+        for group in _groups(tensors):
+            first = group[0]
+            if first.nbytes > _GROUP_BYTES and all(_holds_rows(piece, first) for piece in first.pieces):
+                yield _runs(files, first, ahead)
+            else:
+                arrays = load(files, group, ahead=ahead)
+                for tensor in group:
+                    yield iter([arrays.pop(tensor.name).reshape(-1)])
+    load(files, (), spans)
+
+
+def _holds_rows(piece: Piece, tensor: TensorInfo) -> bool:
+    return is_plain(piece) and (piece.box is None or tuple(map(len, piece.box[1:])) == tensor.shape[1:])
+
+
+def _runs(files: Files, tensor: TensorInfo, ahead: Ahead) -> Iterator[Array]:
+    name, dtype = tensor[:2]
+    run_bytes = _GROUP_BYTES - _GROUP_BYTES % dtype.itemsize
+    for piece in sorted(tensor.pieces, key=lambda piece: piece.box[0].start if piece.box else 0):
+        crc = piece.checksum.seed if piece.checksum else 0
+        for start in range(0, piece.size, run_bytes):
+            part = Piece(piece.file, piece.offset + start, min(run_bytes, piece.size - start))
+            run = load(files, [TensorInfo(name, dtype, (part.size // dtype.itemsize,), (part,))], (), ahead)
+            if piece.checksum:
+                crc = piece.checksum.crc.update(bytes_of(run[name]), crc)
+            yield run.pop(name)
+        if piece.checksum and crc != piece.checksum.value:
+            files.discard()  # It is too late to try again, but the next reader should not get these bytes.
+        check(name, piece, crc)
+
+
+class Verdict(NamedTuple):
+    problems: list[str]
+    unchecked: int
+    """How many tensors could be read, but have no stored checksum."""
+
+
+def verify(files: Files, table: Table, on_read: Callable[[int], None] | None = None) -> Verdict:
+    """Reads all tensors and spans, and carries on past damage."""
+    problems: list[str] = []
+
+    def examine(group: list[TensorInfo], ahead: Ahead | None) -> None:
+        first = group[0]
+        try:
+            if first.nbytes > _GROUP_BYTES and not any(piece.decode for piece in first.pieces):
+                load(files, (), [(first.name, piece) for piece in first.pieces], ahead)
+            else:
+                load(files, group, (), ahead)
+        except DataLossError as error:
+            if len(group) == 1:
+                problems.append(str(error))
+            else:
+                examine(group[: len(group) // 2], None)
+                examine(group[len(group) // 2 :], None)
+
+    spans = [TensorInfo(name, BY_NAME["uint8"], (span.size,), (span,)) for name, span in table.spans]
+    everything = in_stored_order([*table.tensors.values(), *spans])
+    with _reading_ahead(files, everything) as ahead:
+        for group in _groups(everything):
+            examine(group, ahead)
+            if on_read:
+                on_read(sum(tensor.nbytes for tensor in group))
+    covered = {span.file for _, span in table.spans if span.checksum}
+    unchecked = sum(
+        not all(piece.checksum or piece.file in covered for piece in tensor.pieces)
+        for tensor in table.tensors.values()
+    )
+    return Verdict(problems, unchecked)
+
+
+@contextmanager
+def _reading_ahead(files: Files, tensors: Iterable[TensorInfo]) -> Iterator[Ahead]:
+    try:
+        yield Ahead(files, (piece[:3] for tensor in tensors for piece in tensor.pieces))
     finally:
         files.cancel()
 
 
-def groups_of(tensors: Iterable[TensorInfo]) -> Iterator[list[TensorInfo]]:
+def _groups(tensors: Iterable[TensorInfo]) -> Iterator[list[TensorInfo]]:
     group: list[TensorInfo] = []
     group_bytes = 0
     for tensor in tensors:

@@ -72,7 +72,7 @@ def read_piece(fill: Fill, source: Source) -> None:
     else:
         raw = memoryview(np.empty(piece.size, np.uint8))
         with_refetch(source, lambda: _read_verified(name, piece, raw, source))
-        _unpack(piece, raw, 0, out)
+        unpack(piece, raw, 0, out)
 
 
 def with_refetch(source: Source, read: Callable[[], None]) -> None:
@@ -160,12 +160,13 @@ def _read_batch(fills: list[Fill], end: int, source: Source) -> None:
             at = piece.offset - start
             if checksum := piece.checksum:
                 check(name, piece, checksum.crc.update(raw[at : at + piece.size], checksum.seed))
-            _unpack(piece, raw, at, out)
+            unpack(piece, raw, at, out)
 
     with_refetch(source, read)
 
 
-def _unpack(piece: Piece, raw: memoryview, at: int, out: Array) -> None:
+def unpack(piece: Piece, raw: memoryview, at: int, out: Array) -> None:
+    """Copies from the piece's bytes, which start in `raw` at `at`."""
     if out.size:
         dtype = out.dtype.newbyteorder(">") if piece.big_endian else out.dtype
         out[...] = np.ndarray(out.shape, dtype, raw, at, piece.strides)

@@ -15,7 +15,6 @@ from tfio.fs.source import Source
 _MAX_THREADS = 8  # They only copy and checksum; more would not get more from the memory bus.
 _BYTES_PER_THREAD = 4 << 20
 _STEP_BYTES = 8 << 20  # Read-ahead ends on multiples of this, so that processes agree on their requests.
-_SMALL_GAP_BYTES = 4096  # Too small to hold a block, so fetching across it costs nothing.
 
 
 class Task(NamedTuple):
@@ -34,10 +33,15 @@ class Ahead:
         self._window_bytes = files.storage.config.fetch.readahead
         self._lead_bytes = 0  # How far the start of _left is ahead of the reads.
         self._left: deque[tuple[Entry, int, int]] = deque()  # Each a file, a start and an end.
+        self._block_bytes: dict[Entry, int] = {}
+        self._previous: Task | None = None
         last: Entry | None = None
         start = end = 0
         for file, offset, size in ranges:
-            if file is last and end <= offset <= end + _SMALL_GAP_BYTES:
+            if file is not last:
+                self._block_bytes[file] = block_bytes = files.block_bytes(file)
+            # A gap that cannot hold a block costs nothing to fetch across.
+            elif end <= offset < end + block_bytes:
                 end = offset + size
                 continue
             if last is not None:
@@ -46,8 +50,12 @@ class Ahead:
         if last is not None:
             self._left.append((last, start, end))
 
-    def advance(self, read_bytes: int) -> None:
-        """Says that this much more is about to be read."""
+    def advance(self, task: Task) -> None:
+        """Says that a task is about to run."""
+        read_bytes, previous, self._previous = task.size, self._previous, task
+        if previous and previous.file is task.file:
+            gap_bytes = task.offset - previous.offset - previous.size
+            read_bytes += gap_bytes if 0 < gap_bytes < self._block_bytes.get(task.file, 0) else 0
         self._lead_bytes -= read_bytes
         while self._left and self._lead_bytes < self._window_bytes:
             file, start, end = self._left[0]
@@ -83,7 +91,7 @@ def run_tasks(files: Files, tasks: Sequence[Task], ahead: Ahead | None = None) -
                     if not waiting:
                         return
                     task = waiting.popleft()
-                    window.advance(task.size)
+                    window.advance(task)
                 with files.use(task.file) as source:
                     task.run(source)
         except BaseException as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tfio.checkpoint.checksums import Checksum
@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
 MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors library; about a million tensors.
+MAX_RATIO = 1032  # The most that deflate can compress. No tensor may outgrow its stored bytes by more.
 
 
 class Piece(NamedTuple):
@@ -68,6 +69,8 @@ class Table:
     """What is stored but cannot be read, such as a pickled object; each with a description."""
     spans: list[tuple[str, Piece]] = field(default_factory=list)
     """Named byte ranges with a checksum that no tensor's own covers. Reading everything verifies them."""
+    files: list[Entry] = field(default_factory=list)
+    """All that the checkpoint consists of; an index comes first."""
 
     def with_checksums(self, crc32c_by_name: Mapping[str, int]) -> Table:
         """Adds checksums that were stored elsewhere, as `write_safetensors` returned them."""
@@ -75,7 +78,16 @@ class Table:
         for name, value in crc32c_by_name.items():
             _, dtype, shape, (piece,) = tensors[name]
             tensors[name] = TensorInfo(name, dtype, shape, (Piece(*piece[:3], Checksum(value)),))
-        return Table(self.format, tensors, self.metadata, self.opaque, self.spans)
+        return replace(self, tensors=tensors)
+
+
+def strides_of(shape: Shape, itemsize: int) -> Shape:
+    """The strides of C order, in bytes."""
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(reversed(strides))
 
 
 def valid_shape(shape: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Checkpoint formats. Each only yields a table of tensors."""
+"""Checkpoint formats. Each yields a `Table`; `detect` tells them apart."""

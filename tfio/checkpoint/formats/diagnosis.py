@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tfio.checkpoint.files import Files
+from tfio.checkpoint.table import MAX_HEADER_BYTES
 from tfio.errors import DataLossError
 from tfio.fs.entry import Entry
 
@@ -32,10 +34,10 @@ def damaged(file: Entry, problem: str) -> DataLossError:
     return DataLossError(f"{file.label}: {problem}")
 
 
-def inside(name: object, index: Entry) -> str:
-    """Checks a path that an index gives, relative to its own folder."""
-    if not isinstance(name, str) or not name:
-        raise damaged(index, f"expected the name of a file, found {name!r:.200}")
-    if {"", ".."} & set(name.split("/")) or any(mark in name for mark in ("\\", "\0", "::", "?", "#", "%")):
-        raise damaged(index, f"it points to {name!r:.200}, which is outside its folder or not a plain name")
-    return name
+def read_index(files: Files, index: Entry) -> bytes:
+    """A whole file that only describes tensors."""
+    if index.size > MAX_HEADER_BYTES:
+        raise damaged(
+            index, f"as an index it is too large: {index.size} bytes; the limit is {MAX_HEADER_BYTES}"
+        )
+    return files.read(index, 0, index.size)

@@ -28,7 +28,7 @@ def read_table(files: Files, file: Entry) -> Table:
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict):
         raise damaged(file, f"expected an object as {_METADATA}, found {metadata!r:.100}")
-    table = Table("safetensors", metadata=metadata)
+    table = Table("safetensors", metadata=metadata, files=[file])
     ranges = []
     for name, fields in header.items():
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -112,21 +113,24 @@ def their_datasets(case: Case, files: list[str]) -> dict[str, Callable[[], Any]]
         batches = records.batch(case.batch_size)
         return batches.map(lambda batch: tf.io.parse_example(batch, features), **options)
 
-    def interleaved(**options: Any) -> Any:
+    def interleaved(readers: int, **options: Any) -> Any:
         # Each input is a group of files, so that tiny shards too make full batches.
         groups = tf.reshape(files, [8, -1]) if len(files) % 8 == 0 else [files]
         return tf.data.Dataset.from_tensor_slices(groups).interleave(
-            lambda group: parsed(records(group, **options)), num_parallel_calls=auto, deterministic=False
+            lambda group: parsed(records(group, **options)),
+            cycle_length=readers,
+            num_parallel_calls=readers,
+            deterministic=False,
         )
 
-    parallel = {"num_parallel_calls": auto, "deterministic": False}
+    twice_the_cores = 2 * (os.cpu_count() or 1)
     setups = {
-        "parallel parse": lambda: parsed(records(files), **parallel),
-        "parse inside interleave": interleaved,
-        "the same, 4 MiB buffers": lambda: interleaved(buffer_size=4 << 20),
+        "parallel parse": lambda: parsed(records(files), num_parallel_calls=auto, deterministic=False),
+        "parse inside interleave": lambda: interleaved(auto),
+        "the same, more readers": lambda: interleaved(twice_the_cores),
     }
     if not case.gzip:
-        setups["the same, unbuffered"] = lambda: interleaved(buffer_size=0)
+        setups["the same, unbuffered"] = lambda: interleaved(twice_the_cores, buffer_size=0)
     return {name: lambda make=make: make().prefetch(auto) for name, make in setups.items()}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -133,6 +133,29 @@ def read_chunks(
             return
 
 
+def join_files(sources: Sequence[Source], most_records: int) -> tuple[Chunk, list[int]] | None:
+    """Small files as one chunk, and the records in each. None if they are damaged or hold too much."""
+    data = allocate(sum(source.size for source in sources) + CHUNK_BYTES + SLACK_BYTES)
+    room, ends = data.data[:-SLACK_BYTES], [0]
+    for source in sources:
+        start = ends[-1]
+        size = source.readinto(0, room[start:])
+        if size != source.size:
+            return None
+        if size and (compression := _compression_of(bytes(room[start : start + min(size, HEADER_BYTES)]))):
+            stream = open_stream(source, compression=compression)
+            size = stream.readinto(room[start:])
+            if stream.readinto(bytearray(1)):
+                return None
+        ends.append(start + size)
+    bounds = np.empty(min(ends[-1] // FRAME_BYTES, most_records) + 1, np.int64)
+    bounds = bounds[: frame(data, 0, ends[-1], bounds)[0] + 1]
+    firsts = bounds.searchsorted(ends)
+    if bounds[-1] != ends[-1] or (bounds[firsts] != ends).any():
+        return None
+    return Chunk(data, bounds, 0, 0, Origin("several files", None)), np.diff(firsts).tolist()
+
+
 def byte_range(start: int, stop: int | None, index: ShardIndex | None) -> tuple[int, int, int | None]:
     """The record and offset to read from, and the offset to read to (None: the end)."""
     if index is None or index.rows is None or index.offsets is None or not len(index.rows):
@@ -143,8 +166,7 @@ def byte_range(start: int, stop: int | None, index: ShardIndex | None) -> tuple[
     return int(index.rows[first]), int(index.offsets[first]), end
 
 
-def _compression_of(source: Source) -> Compression | None:
-    head = source.read(0, HEADER_BYTES)
+def _compression_of(head: bytes) -> Compression | None:
     if looks_like(head):  # First, as a plain record's length can begin like a compressed stream.
         return None
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
@@ -158,7 +180,7 @@ def _scan(
     compression = None
     if not offset and end is None:
         source.prefetch(0, min(source.size, AHEAD_BYTES))
-        compression = _compression_of(source)
+        compression = _compression_of(source.read(0, HEADER_BYTES))
     origin = Origin(source.label, compression)
     stream = open_stream(source, offset=offset, end=end, compression=compression)
     end = source.size if end is None else min(end, source.size)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from tfio.data.features import Features, FixedLen, VarLen
 from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
+from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
 if TYPE_CHECKING:
@@ -101,6 +104,13 @@ class TFRecord(Format):
                 yield functools.partial(list, [found])
             else:
                 yield functools.partial(self._parse, found, skip_errors)
+
+    def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
+        with contextlib.suppress(DataLossError):  # Reading them one by one will say which file it is.
+            joined = self._chunks.join_files(sources, self._chunk_records)
+            if joined and len(joined[0]) and len(batches := self._parse(joined[0], False)) == 1:
+                return batches[0], joined[1]
+        return None
 
     def warm(self, source: Source, *, start: int = 0, index: ShardIndex | None = None) -> None:
         if start == 0:

@@ -42,8 +42,8 @@ class Indexes:
         self.storage = storage
         self.format = format
         self.location = None if location is None else normalize(location)[1]
-        self._key: str = getattr(format, "index_key", format.name)
-        self._fixed: ShardIndex | None = getattr(format, "fixed_index", None)
+        self._key = format.index_key
+        self._fixed = format.fixed_index
         self._found: dict[tuple[str, int, str | None], ShardIndex] = {}
         self._folders: dict[str, dict[str, Entry] | None] = {}  # Index files by name; None if not listable.
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock that is held.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from tfio.data.features import Features, FixedLen, VarLen
-from tfio.data.formats.base import Format
+from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
 from tfio.errors import DataLossError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 TASK_BYTES = 4 << 20
 VALUE_TYPES = {"int64": pa.int64(), "float32": pa.float32(), "bytes": pa.binary()}
+_DAMAGED_FILES_TRIED = 16
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -73,17 +75,17 @@ class Columnar(Format):
 
     def fit(self, storage: Storage, entries: Sequence[Entry]) -> None:
         """Passes over damaged files: reading them reports it, or skips them if the user said so."""
-        damage = None
+        damage: list[DataLossError] = []
         for entry in entries:
-            if self.schema is not None:
-                return
+            if self.schema is not None or len(damage) == _DAMAGED_FILES_TRIED:
+                break
             try:
                 with storage.source(entry) as source:
                     self.schema, self.schema_label = self.find_schema(source), entry.label
             except DataLossError as error:
-                damage = damage or error
+                damage.append(error)
         if self.schema is None and damage:
-            raise damage
+            raise damage[0]
 
     def find_schema(self, source: Source) -> pa.Schema | None:
         """None if the file has nothing to tell it by."""
@@ -124,6 +126,36 @@ class Columnar(Format):
         if not batch.schema.equals(schema):
             batch = batch.select(schema.names).cast(schema)
         return self.selection.apply(batch.replace_schema_metadata(), label)
+
+
+class Picked(Format):
+    """Some columns of a format that cannot choose them itself. Those that a batch lacks stay absent."""
+
+    def __init__(self, format: Format, names: Sequence[str]) -> None:
+        self.format = format
+        self.names = names
+        self.name = format.name
+
+    @property
+    def sparse(self) -> bool:
+        return self.format.sparse
+
+    def read(self, source: Source, **span: Any) -> Iterator[Task]:
+        return (functools.partial(self._pick, task) for task in self.format.read(source, **span))
+
+    def warm(self, source: Source, **span: Any) -> None:
+        self.format.warm(source, **span)
+
+    def scan_index(self, source: Source) -> ShardIndex:
+        return self.format.scan_index(source)
+
+    def _pick(self, task: Task) -> list[Piece]:
+        return [
+            piece
+            if isinstance(piece, Skipped)
+            else piece.select([n for n in self.names if n in piece.schema.names])
+            for piece in task()
+        ]
 
 
 def listed(names: Collection[str], most: int = 20) -> str:

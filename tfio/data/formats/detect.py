@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tfio.data.formats.base import Format
-from tfio.data.formats.columns import Columnar, Selection, listed
+from tfio.data.formats.columns import Columnar, Picked, Selection, listed
 from tfio.data.formats.stream import open_stream, sniff
 from tfio.errors import DataLossError
 
@@ -64,15 +64,13 @@ def choose_format(
         module, kind, options = _CLASSES[name]
         make = getattr(import_module(f"tfio.data.formats.{module}"), kind)
         if name == "tfrecord":
-            if features is None and columns is not None:
-                raise ValueError("choose a TFRecord file's features with features=, not columns=")
             tfrecord: Format = make(features)
-            return tfrecord
+            return tfrecord if selection.names is None or features else Picked(tfrecord, selection.names)
         format = make(**options)
     if isinstance(format, Columnar):
         return format.fitted(storage, entries, selection)
     if selection.names is not None:
-        raise ValueError(f"features= and columns= do not apply to a {type(format).__name__} object")
+        raise ValueError(f"a {type(format).__name__} object takes no features= or columns= beside it")
     assert isinstance(format, Format)
     return format
 
@@ -110,14 +108,17 @@ def _detect(storage: Storage, entries: Sequence[Entry]) -> str:
         raise ValueError(
             f"{one} and {other} do not look like one format; narrow the pattern, or pass format="
         )
-    if known:
+    if known and known != ["text"]:
         return known[0]
     first = next((entry for entry in entries if entry.size), None)
     if first is None:
-        return "tfrecord"  # The one format whose files may be empty and have no suffix.
+        return "text" if known else "tfrecord"  # Whose files may be empty, and often have no suffix.
     with storage.source(first) as source:
-        if name := _by_content(source):
-            return name
+        name = _by_content(source)
+    if known:  # Any bytes would pass for lines, and people do call record files ".txt".
+        return "tfrecord" if name == "tfrecord" else "text"
+    if name is not None:
+        return name
     raise ValueError(
         f"{first.label}: neither its name nor its content tells its format; pass format= with one of"
         f" {listed(_CLASSES)}, or tfio.Tokens(dtype, length) for a flat file of tokens"
@@ -135,7 +136,7 @@ def _by_content(source: Source) -> str | None:
             head = open_stream(source, compression=compression, ahead_bytes=0).read(_HEAD_BYTES)
         except DataLossError:
             return None
-        if not head or looks_like(head):
+        if looks_like(head) or not (head or _SUFFIX.search(source.entry.name.lower())):
             return "tfrecord"
     if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
         return "jsonl"

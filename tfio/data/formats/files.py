@@ -40,7 +40,8 @@ class Files(Columnar):
 
     def fit(self, storage: Storage, entries: Sequence[Entry]) -> None:
         folders = {entry.label.rpartition("/")[0] + "/" for entry in entries}
-        self._root = os.path.commonprefix(list(folders)).rpartition("/")[0] + "/"
+        shared = os.path.commonprefix(list(folders))  # noqa: RUF071 (commonpath would merge the slashes of "://")
+        self._root = shared.rpartition("/")[0] + "/"
         tops = {folder: folder[len(self._root) :].partition("/")[0] for folder in folders}
         self.classes = self._given or sorted(set(tops.values()) - {""})
         kinds = {"path": pa.string(), "data": pa.large_binary(), "label": pa.int64()}

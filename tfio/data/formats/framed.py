@@ -27,7 +27,7 @@ class Window:
     def __init__(
         self, source: Source, offset: int = 0, end: int | None = None, *, peek_bytes: int | None = None
     ) -> None:
-        """Only a plain file can start past 0. With `peek_bytes`, steps are that long and none is fetched ahead."""
+        """Only a plain file can start past 0. `peek_bytes` sets short steps, with no read-ahead."""
         self.label = source.label
         self.partial = end is not None
         """It ends between two samples, before the file does."""
@@ -131,10 +131,10 @@ def ready(piece: Piece) -> Task:
 def gather(data: Bytes, starts: Positions, ends: Positions, rows: pa.Array | None = None) -> pa.Array:
     """Copies ascending, disjoint ranges into a binary array. `rows` picks among them, or holds nulls."""
     # Arrow sees the ranges and the gaps between them as one array, and takes every other item.
-    edges = np.zeros(2 * len(starts) + 1, np.int32)
+    edges = np.zeros(2 * len(starts) + 1, np.int64)
     edges[1::2], edges[2::2] = starts, ends
     spaced = pa.Array.from_buffers(
-        pa.binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)]
+        pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)]
     )
     items = pa.array(np.arange(1, len(edges), 2))
     return spaced.take(items if rows is None else items.take(rows))

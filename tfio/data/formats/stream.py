@@ -42,7 +42,7 @@ _DECOMPRESSORS: dict[Compression, Callable[[], Any]] = {
 
 
 def sniff(head: bytes) -> Compression | None:
-    """The compression that a file's first 10 bytes announce. Never zlib, whose header plain text can match."""
+    """The compression that a file's first 10 bytes announce. Never zlib, whose header text can match."""
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
@@ -85,25 +85,39 @@ def open_stream(
     return _Zstd(stored, compression) if compression == "zstd" else _Members(stored, compression)
 
 
+class Ahead:
+    """Keeps the next part of a range that is read in order on its way."""
+
+    def __init__(self, source: Source, offset: int, end: int, ahead_bytes: int = AHEAD_BYTES) -> None:
+        self._source = source
+        self._reached = offset  # Everything from the reader's position up to here has been asked for.
+        self._end = end
+        self._ahead_bytes = ahead_bytes
+        if ahead_bytes and (end - offset == source.size or end - offset > source.block_size):
+            source.stream()
+
+    def at(self, position: int) -> None:
+        start = max(self._reached, position)
+        target = min(position + self._ahead_bytes, self._end)
+        if start < target and (
+            target == self._end or target - start >= min(_TOP_UP_BYTES, self._ahead_bytes)
+        ):
+            self._reached = self._source.prefetch(start, target - start)
+
+
 class _Stored(Stream):
     def __init__(self, source: Source, offset: int, end: int, ahead_bytes: int) -> None:
         self.source = source
         self.position = offset
         self.end = end
-        self._ahead_bytes = ahead_bytes
-        self._reached = offset  # Everything from position up to here has been asked for.
-        if ahead_bytes and (end == source.size or end - offset > source.block_size):
-            source.stream()
+        self._ahead = Ahead(source, offset, end, ahead_bytes)
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         out = memoryview(buffer)
         size = min(out.nbytes, self.end - self.position)
         if size <= 0:
             return 0
-        start = max(self._reached, self.position)
-        target = min(self.position + self._ahead_bytes, self.end)
-        if start < target and (target == self.end or target - start >= min(_TOP_UP_BYTES, self._ahead_bytes)):
-            self._reached = self.source.prefetch(start, target - start)
+        self._ahead.at(self.position)
         found = self.source.readinto(self.position, out.cast("B")[:size])
         if not found:
             raise DataLossError(

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from tfio.data.formats.base import Piece, Skipped
-from tfio.data.formats.framed import Chunk, Positions, Window, gather
+from tfio.data.formats.framed import Chunk, Framed, Positions, Window, gather
 from tfio.data.formats.stream import Bytes
 from tfio.errors import DataLossError
 
 MAX_RECORD_BYTES = 256 << 20
-SAMPLE_BYTES = 1 << 20
-"""Column types are told from this much of the first file."""
 SPACE = b" \t"
 _LF, _CR = b"\n\r"
 
@@ -69,12 +69,33 @@ class Records:
                 f"the byte {error.object[error.start]:#x} is not {encoding.upper()}; save the file as UTF-8"
             ) from None
 
+    @contextmanager
+    def blamed(self, kind: type[Exception] = DataLossError) -> Iterator[None]:
+        """Reports a `BadRecord` at the place of the first record."""
+        try:
+            yield
+        except BadRecord as bad:
+            raise kind(f"{self.label}: at {self.place()}: {bad}") from None
+
+
+class TypedText(Framed):
+    """A text format with columns, whose types the user states or the first file shows."""
+
+    sample_bytes = 1 << 20
+    """Types are told from this much of the first file."""
+
+    def __init__(self, types: Mapping[str, str | pa.DataType] | None) -> None:
+        self.types: dict[str, pa.DataType] = {
+            name: pa.type_for_alias(kind) if isinstance(kind, str) else kind
+            for name, kind in (types or {}).items()
+        }
+
 
 def split(
     window: Window,
     *,
     blank: bytes | None = SPACE,
-    unquoted: Callable[[Bytes, Positions], Bytes] | None = None,
+    unquoted: Callable[[Bytes, Positions], npt.NDArray[np.bool_]] | None = None,
 ) -> Iterator[Records]:
     """Cuts at LF, CRLF and CR, and leaves out a byte order mark and lines of nothing but `blank`.
 

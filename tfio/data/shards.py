@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import errno
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
 from itertools import islice
 from os import PathLike
 
@@ -16,7 +14,7 @@ from braceexpand import UnbalancedBracesError, braceexpand
 
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
-from tfio.fs.urls import UrlLike, filename_of, normalize, parent
+from tfio.fs.urls import UrlLike, normalize, parent
 
 Urls = UrlLike | Iterable[UrlLike]
 
@@ -28,7 +26,7 @@ _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)\}")
 _MARKER = re.compile(
     r"_(SUCCESS|temporary|metadata|common_metadata|delta_log|started_.*|committed_.*)|__MACOSX"
 )
-_CLUTTER = ("Thumbs.db", "desktop.ini")
+_CLUTTER = ("Thumbs.db", "desktop.ini", ".tfidx")
 _LIST_FROM_NAMES = 8  # Fewer names are asked for one by one: their folder may be huge.
 
 
@@ -40,23 +38,6 @@ def find_shards(storage: Storage, urls: Urls) -> list[Entry]:
     items = [normalize(url)[1] for url in ([urls] if isinstance(urls, str | PathLike) else urls)]
     if not items:
         raise ValueError("the list of files is empty")
-    max_age = min(storage.config.for_url(item).stat_max_age for item in items)
-    if not max_age or any(item.startswith(("/", "memory:")) or redact(item) != item for item in items):
-        return _find(storage, items)
-    # A listing is trusted for as long as a signature is.
-    subject = (
-        filename_of(items[0]),
-        json.dumps(["shards", storage.resolve(items[0])[0].origin(items[0]), items]),
-    )
-    if note := storage.cache.notes.get(*subject, max_age):
-        return [Entry(*fields) for fields in json.loads(note)]
-    entries = _find(storage, items)
-    if all(entry.cacheable for entry in entries):
-        storage.cache.notes.put(*subject, json.dumps([astuple(entry) for entry in entries]).encode())
-    return entries
-
-
-def _find(storage: Storage, items: list[str]) -> list[Entry]:
     expansions = [_expand(item) for item in items]
     listed = _list_crowded_folders(storage, [name for names in expansions for name in names])
 
@@ -119,7 +100,7 @@ def _list_crowded_folders(storage: Storage, names: list[str]) -> dict[str, Entry
     for folder, count in remote.items():
         if count >= _LIST_FROM_NAMES:
             try:
-                listed.update((entry.url, entry) for entry in storage.listing(folder))
+                listed.update((entry.url, entry) for entry in storage.listing(folder, remembered=True))
             except (PermissionError, FileNotFoundError):
                 continue
     return listed
@@ -132,7 +113,11 @@ def _matches(storage: Storage, name: str) -> list[Entry]:
         return _files_of(storage, storage.stat(name))
     root = name[: name.rfind("/", 0, magic.start()) + 1]
     wants_hidden = re.search(r"/[._]", name[len(root) - 1 :]) is not None
-    found = [entry for entry in storage.glob(name) if wants_hidden or _is_data(entry.url[len(root) :])]
+    found = [
+        entry
+        for entry in storage.glob(name, remembered=True)
+        if wants_hidden or _is_data(entry.url[len(root) :])
+    ]
     files = [entry for entry in found if not entry.is_dir]
     if not files:
         files = [entry for folder in found for entry in _below(storage, folder)]
@@ -153,7 +138,7 @@ def _files_of(storage: Storage, entry: Entry) -> list[Entry]:
 
 def _below(storage: Storage, folder: Entry) -> list[Entry]:
     skip = len(folder.url.rstrip("/")) + 1
-    entries = storage.listing(folder.url, recursive=True)
+    entries = storage.listing(folder.url, recursive=True, remembered=True)
     return [entry for entry in entries if not entry.is_dir and _is_data(entry.url[skip:])]
 
 

@@ -46,6 +46,18 @@ class Format(ABC):
     """
 
     name: str
+    fixed_index: ShardIndex | None = None
+    """The index of every file, if it is the same for all and so needs no look at them."""
+
+    @property
+    def index_key(self) -> str:
+        """Differs between formats, or options, that number a file's samples differently."""
+        return self.name
+
+    @property
+    def sparse(self) -> bool:
+        """Whether a null means that the sample lacks the field, rather than that the field is None."""
+        return self.name in ("tfrecord", "tar")
 
     @abstractmethod
     def read(

@@ -1,0 +1,134 @@
+"""Decoded samples, column by column: the unit that is shuffled and cut into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tfio.data import columns
+from tfio.data.columns import Column, Numbers
+
+ROW_BITS = 37
+"""A sample's id is its file's number, shifted by this much, plus its number within the file."""
+
+Sample = dict[str, Any]
+Batch = dict[str, Any]
+Mapper = Callable[[Callable[[str], Column], Iterable[str]], Iterable[Column]]
+
+
+class Block:
+    """Rows that are never changed once the block is handed on."""
+
+    __slots__ = ("columns", "has_holes", "ids", "is_plain", "sparse")
+
+    def __init__(
+        self, data: dict[str, Column], ids: Numbers, *, sparse: bool, has_holes: bool = False
+    ) -> None:
+        self.columns = data
+        self.ids = ids
+        """Inverted, and so negative, for a hole: a damaged sample that keeps its place."""
+        self.sparse = sparse
+        """A missing value is left out of its sample, instead of being None."""
+        self.has_holes = has_holes
+        self.is_plain = all(type(c) is np.ndarray and not c.dtype.hasobject for c in data.values())
+
+    @classmethod
+    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool) -> Block:
+        """The ids count from 0."""
+        data = {
+            name: columns.from_arrow(array)
+            for name, array in zip(batch.schema.names, batch.columns, strict=True)
+            if not sparse or array.null_count < len(array)
+        }
+        return cls(data, np.arange(batch.num_rows), sparse=sparse)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice) -> Block:
+        return self._like({name: column[rows] for name, column in self.columns.items()}, self.ids[rows])
+
+    def take(self, rows: Numbers) -> Block:
+        return self._like({name: columns.take(c, rows) for name, c in self.columns.items()}, self.ids[rows])
+
+    def without_holes(self) -> Block:
+        if not self.has_holes:
+            return self
+        block = self.take(np.flatnonzero(self.ids >= 0))
+        block.has_holes = False
+        return block
+
+    def batch(self, start: int, stop: int) -> Batch:
+        rows = slice(start, stop)
+        if self.is_plain:
+            return {name: column[rows] for name, column in self.columns.items()}
+        parts = ((name, column[rows]) for name, column in self.columns.items())
+        return {
+            name: columns.as_batch(part)
+            for name, part in parts
+            if not (self.sparse and columns.is_blank(part))
+        }
+
+    def sample(self, row: int) -> Sample:
+        sample = {
+            name: column[row]
+            if type(column) is np.ndarray and column.ndim == 1
+            else columns.as_sample(column, row)
+            for name, column in self.columns.items()
+        }
+        return {name: value for name, value in sample.items() if value is not None} if self.sparse else sample
+
+    def _like(self, data: dict[str, Column], ids: Numbers) -> Block:
+        return Block(data, ids, sparse=self.sparse, has_holes=self.has_holes)
+
+
+class ColumnTypeError(ValueError):
+    """Rows that were to be joined disagree on a column. The ids say which rows."""
+
+    def __init__(self, name: str, found: list[tuple[str, int]]) -> None:
+        super().__init__(name, found)
+        self.name = name
+        self.found = found
+
+
+def join(blocks: Sequence[Block], places: Numbers | None = None, run: Mapper = map) -> Block:
+    """One block of all the rows: in order, or with row `i` at `places[i]`. `run` maps over the columns."""
+    if len(blocks) == 1 and places is None:
+        return blocks[0]
+    ids = np.concatenate([block.ids for block in blocks])
+    if places is not None:
+        sources = np.empty_like(places)
+        sources[places] = np.arange(len(places))
+        ids = ids[sources]
+    models: dict[str, Column] = {}
+    for block in blocks:
+        models.update(block.columns)
+
+    def joined(name: str) -> Column:
+        parts = [
+            block.columns[name] if name in block.columns else columns.blank(models[name], len(block))
+            for block in blocks
+        ]
+        try:
+            return columns.concat(parts) if places is None else columns.scatter(parts, places, sources)
+        except TypeError:
+            having = (block for block in blocks if name in block.columns)
+            found = {columns.describe(block.columns[name]): int(block.ids.max()) for block in having}
+            raise ColumnTypeError(name, list(found.items())) from None
+
+    return Block(
+        dict(zip(models, run(joined, models), strict=True)),
+        ids,
+        sparse=blocks[0].sparse,
+        has_holes=any(block.has_holes for block in blocks),
+    )
+
+
+def row_bytes(batch: pa.RecordBatch) -> Numbers:
+    """About how much memory each row takes in a block."""
+    sizes = [columns.row_bytes(array) for array in batch.columns]
+    fixed = sum((size for size in sizes if isinstance(size, int)), 8)
+    return sum((size for size in sizes if not isinstance(size, int)), np.full(batch.num_rows, fixed))

@@ -183,5 +183,9 @@ class TracedFile(CachedFile):
                 recorder.finish()
 
 
+def is_tracing() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
 def file_class() -> type[CachedFile]:
-    return TracedFile if os.environ.get(VARIABLE) else CachedFile
+    return TracedFile if is_tracing() else CachedFile

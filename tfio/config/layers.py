@@ -75,7 +75,7 @@ class Origin:
         return layer
 
     def _check_version(self, version: object) -> None:
-        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        if str(version) != str(FORMAT_VERSION):
             raise self.error(
                 f"version is {version!r}, but this tfio reads settings of version {FORMAT_VERSION}"
             )

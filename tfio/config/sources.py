@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import stat
 import tomllib
 from pathlib import Path
@@ -105,9 +106,18 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = 'sizes, durations and paths go in straight quotes, as in block_size = "16MiB"'
-        quoting = str(error).startswith(("Invalid value", "Expected newline"))
-        raise ConfigError(f"{path}: is not valid TOML: {error}" + f"; {hint}" * quoting) from None
+        raise ConfigError(f"{path}: is not valid TOML: {error}{_hint(text, str(error))}") from None
+
+
+def _hint(text: str, complaint: str) -> str:
+    """The likely cause, where the parser's complaint does not name it."""
+    if place := re.search(r"line (\d+), column (\d+)", complaint):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii() and not character.isprintable():
+            return f"; there is an invisible character there, U+{ord(character):04X}"
+    if complaint.startswith(("Invalid value", "Expected newline")):
+        return '; sizes, durations and paths go in straight quotes, as in block_size = "16MiB"'
+    return ""
 
 
 def _tool_table(document: dict[str, Any]) -> object:

@@ -41,7 +41,10 @@ def free_port():
 
 @contextlib.contextmanager
 def serving(command, ready_url, env=None, folder=None):
-    """Runs a server until the block ends; it is ready once `ready_url` gives a status below 500."""
+    """Runs a server until the block ends; it is ready once `ready_url` gives a status below 500.
+
+    For a server that does not speak HTTP, give its port instead.
+    """
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL}
     process = subprocess.Popen(command, cwd=folder, env={**os.environ, **(env or {})}, **quiet)
     try:
@@ -63,6 +66,9 @@ def serving(command, ready_url, env=None, folder=None):
 
 def _answers(url):
     try:
+        if isinstance(url, int):
+            socket.create_connection(("127.0.0.1", url), timeout=5).close()
+            return True
         urllib.request.urlopen(url, timeout=5).close()
     except urllib.error.HTTPError as error:
         return error.code < 500
@@ -154,3 +160,16 @@ def nginx(folder):
     endpoint = f"http://127.0.0.1:{port}"
     with serving([program, "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf"], endpoint):
         yield endpoint
+
+
+@contextlib.contextmanager
+def sftp(folder):
+    """Serves `folder/root`, and gives the port. The host's key is in `folder/key`."""
+    import paramiko
+
+    (folder / "root").mkdir()
+    paramiko.ECDSAKey.generate().write_private_key_file(str(folder / "key"))
+    port = free_port()
+    program = Path(__file__).parent / "backends" / "sftp.py"
+    with serving([sys.executable, "-P", program, folder / "root", folder / "key", str(port)], port):
+        yield port

@@ -52,12 +52,6 @@ def named(quirks):
 
 
 @pytest.fixture
-def site():
-    with Site() as site:
-        yield site
-
-
-@pytest.fixture
 def storage():
     return small_blocks()
 
@@ -412,7 +406,7 @@ def test_an_index_page_lists_only_its_own_children(site, storage):
     found = [(entry.url, entry.size, entry.is_dir) for entry in storage.listing(f"{site.url}/d/")]
     assert found == [
         (f"{site.url}/d/a", 2, False),
-        (f"{site.url}/d/b%20c", 2, False),
+        (f"{site.url}/d/b c", 2, False),
         (f"{site.url}/d/sub", 0, True),
     ]
     with pytest.raises(OSError, match="nested more than"):

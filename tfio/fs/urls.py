@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 
@@ -10,7 +11,8 @@ from tfio.fs.entry import redact
 UrlLike = str | os.PathLike[str]
 
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "local": "file"}
+_CHAIN = re.compile(r"(?:[a-z0-9]+(?:://[^?:]*)?::)+[a-z][a-z0-9]+://")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file", "ram": "memory"}
 
 
 def normalize(url: UrlLike) -> tuple[str, str]:
@@ -18,6 +20,9 @@ def normalize(url: UrlLike) -> tuple[str, str]:
     text = os.fspath(url).removeprefix("tfio::")
     if not text:
         raise FileNotFoundError(2, "the path is empty", text)
+    if "::" in text and _CHAIN.match(text):
+        reason = "tfio takes no chained URL; give it to fsspec, with 'tfio::' before its last part"
+        raise OSError(errno.EINVAL, reason, redact(text))
     found = _PROTOCOL.match(text)
     protocol = _ALIASES.get(found[1].lower(), found[1].lower()) if found else "file"
     rest = text[found.end() :] if found else text

@@ -8,14 +8,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import cachetools
 import xxhash
 
+from tfio.fs.backends.base import changed
 from tfio.fs.entry import Entry
-from tfio.fs.source import LocalSource
+from tfio.fs.source import LocalSource, Source
 from tfio_cache.process import reset_after_fork
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _MOST_COPIES = 64
 _IDLE_SECONDS = 60.0
@@ -54,6 +58,29 @@ class Copy:
         return LocalSource(entry, io.FileIO(os.dup(self._file.fileno())))
 
 
+class CopySource(Source):
+    """Makes a copy of its own at the first read."""
+
+    def __init__(self, entry: Entry, fill: Callable[[IO[bytes]], object]) -> None:
+        super().__init__(entry)
+        self._fill = fill
+        self._copy: LocalSource | None = None
+        self._locks: dict[int, threading.Lock] = {}  # By process: a fork may come while one is held.
+
+    def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._copy is None:
+                copy = Copy(self._fill)
+                if copy.size != self.size:
+                    raise changed(self.entry, f"{copy.size} bytes long, not {self.size}")
+                self._copy = copy.source(self.entry)
+        return self._copy.readinto(offset, buffer)
+
+    def close(self, *, wait: bool = True) -> None:
+        if self._copy is not None:
+            self._copy.close()
+
+
 class Copies:
     """The copies in recent use. Safe across threads and forks."""
 
@@ -72,13 +99,18 @@ class Copies:
             key = (entry.url, entry.signature)
             return key in self._kept or key in self._making
 
+    def find(self, entry: Entry) -> Copy | None:
+        with self._changed:
+            copy = self._kept.get((entry.url, entry.signature))
+            return copy and self.keep(entry, copy)
+
     def get(self, entry: Entry, make: Callable[[], Copy]) -> Copy:
         """The copy of this version. Threads share one call of `make`."""
         key = (entry.url, entry.signature)
         with self._changed:
             self._changed.wait_for(lambda: key not in self._making)
-            if copy := self._kept.get(key):
-                return self.keep(entry, copy)
+            if copy := self.find(entry):
+                return copy
             self._making.add(key)
         try:
             return self.keep(entry, make())

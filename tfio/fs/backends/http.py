@@ -8,10 +8,10 @@ by its hash.
 from __future__ import annotations
 
 import errno
-import os
 import re
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ from tfio.fs.backends.clients import digest, failure
 from tfio.fs.backends.copies import Copies, Copy
 from tfio.fs.backends.replies import Reply
 from tfio.fs.backends.signed import without_signature
+from tfio.fs.backends.upload import Upload
 from tfio.fs.backends.web import Web, byte_range
 from tfio.fs.entry import Entry, redact
 from tfio.fs.source import Source
@@ -43,7 +44,6 @@ _PARTS = re.compile(r"[^/]*//(?:([^/?#]*)@)?[^?#]*\??([^#]*)", re.DOTALL)
 class HttpBackend(Backend):
     def __init__(self, protocol: str, options: dict[str, Any], connections: int) -> None:
         super().__init__(protocol, options, connections)
-        self._webs: dict[int, Web] = {}
         self._copies = Copies()
         # Under _lock. For each URL whose headers gave no size or a wrong one: the signature that they gave
         # then, and what the download showed.
@@ -62,13 +62,14 @@ class HttpBackend(Backend):
         self._lock = threading.Lock()
 
     def connect(self) -> AbstractFileSystem:
-        web = self._webs[os.getpid()] = Web(self.options, self.connections)
+        web = Web(self.options, self.connections)
+        web.fs.web = web
         return web.fs
 
     @property
     def _web(self) -> Web:
-        _ = self.fs
-        return self._webs[os.getpid()]
+        web: Web = self.fs.web
+        return web
 
     def path(self, url: str) -> str:
         return url
@@ -193,11 +194,33 @@ class HttpBackend(Backend):
         with self._lock:
             self._measured[entry.url] = (entry.signature, None)
 
-    def listing(self, url: str, *, recursive: bool) -> list[Entry]:
-        return indexes.listing(self, url, recursive=recursive)
+    def is_pattern(self, url: str) -> bool:
+        """A `?` starts a query, and a URL with one is taken as it is."""
+        return "?" not in url and any(mark in url.split("/", 3)[-1] for mark in "*[")
 
-    def glob(self, pattern: str) -> list[Entry]:
-        return indexes.glob(self, pattern)
+    def listing(self, url: str, *, recursive: bool) -> list[Entry]:
+        return self.starting_with(url, "", recursive=recursive)
+
+    def starting_with(self, folder: str, start: str, *, recursive: bool) -> list[Entry]:
+        with suppress(FileNotFoundError):  # Some servers know a folder only with a slash at its end.
+            if not self._ask(folder)[0].is_dir:
+                raise failure(errno.ENOTDIR, folder)
+        return indexes.listing(self, folder, start, recursive=recursive)
+
+    def upload(self, url: str, *, exclusive: bool) -> Upload:
+        raise _read_only(url)
+
+    def remove(self, url: str) -> None:
+        raise _read_only(url)
+
+    def remove_tree(self, url: str) -> list[str]:
+        raise _read_only(url)
+
+    def remove_folder(self, url: str) -> None:
+        raise _read_only(url)
+
+    def makedirs(self, url: str) -> None:
+        raise _read_only(url)
 
     def index_page(self, folder: str) -> tuple[str, str]:
         """The page that lists a folder, and the address from which it came."""
@@ -208,6 +231,10 @@ class HttpBackend(Backend):
             page = Copy(reply.save) if reply.compressions else None
             data = page.read(0, _INDEX_BYTES) if page else reply.body(_INDEX_BYTES)
             return data.decode(errors="replace"), redact(str(reply.url))
+
+
+def _read_only(url: str) -> OSError:
+    return PermissionError(errno.EROFS, "HTTP URLs can only be read", redact(url))
 
 
 def _user_and_query(url: str) -> tuple[str, str]:

@@ -1,0 +1,180 @@
+"""Copies runs and single checkpoints between stores. A copy counts as complete only once it is verified."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tfio.checkpoint.reader import open_with
+from tfio.checkpoint.runs.base import Run, Saved, folder_url, in_parallel, is_local, list_folder, relative
+from tfio.checkpoint.runs.checked_files import checksum_of, copy_verified, stat_listed
+from tfio.checkpoint.runs.discovery import run_in
+from tfio.checkpoint.runs.locate import step_at
+from tfio.checkpoint.runs.manifest import MARKER_NAME, RETENTION_NAME, StoredFile
+from tfio.checkpoint.runs.native import TfioRun
+from tfio.fs.entry import Entry, redact
+from tfio.fs.storage import Storage
+from tfio.fs.urls import join, parent
+
+_FILES_AT_ONCE = 8
+_WRITTEN_LAST = ("trainer_state.json", "saved_model.pb", "checkpoint", ".metadata", ".index.json", ".index")
+
+OnCopied = Callable[[int], None]
+
+
+@dataclass
+class _File:
+    source: Entry
+    target: str
+    crc32c: int | None = None
+    exists: bool = False
+    same: bool = False
+
+
+@dataclass
+class Copy:
+    """What to copy. Planning it changes nothing."""
+
+    storage: Storage
+    target: str
+    groups: dict[str, list[_File]]
+    """Each checkpoint's files by its name; the one that makes it complete comes first."""
+    run: Run | None = None
+    saves: list[Saved] = field(default_factory=list)
+    whole: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(file.source.size for files in self.groups.values() for file in files)
+
+    def carry_out(self, *, overwrite: bool, on_copied: OnCopied) -> dict[str, bool]:
+        """Says of each checkpoint whether it was copied, or was there already."""
+        in_parallel(self._compare, [file for files in self.groups.values() for file in files], _FILES_AT_ONCE)
+        clashes = {name: f for name, files in self.groups.items() for f in files if f.exists and not f.same}
+        if clashes and not overwrite:
+            problem = "A different file is already there; pass --overwrite to replace it"
+            raise FileExistsError(errno.EEXIST, problem, redact(next(iter(clashes.values())).target))
+        if self.run is None:
+            for name, files in self.groups.items():
+                if name in clashes and len(files) > 1:  # So that a kill leaves no mix that looks complete.
+                    self.storage.remove_many([files[0].target])
+                    files[0].exists = files[0].same = False
+                self._send(files, on_copied)
+        else:
+            self._into_run(self.run, set(clashes), on_copied)
+        return {name: not all(file.same for file in files) for name, files in self.groups.items()}
+
+    def _into_run(self, source: Run, clashes: set[str], on_copied: OnCopied) -> None:
+        run = type(source)(self.storage, self.target)
+        replaced = {saved.name: saved for saved in run.saves if saved.name in clashes}
+        if pinned := [name for name, saved in replaced.items() if saved.pinned]:
+            raise PermissionError(f"{run.label}: {', '.join(pinned)} is pinned; unpin it to overwrite it")
+        for saved in self.saves:
+            files, old = self.groups[saved.name], replaced.get(saved.name)
+            if old and old.folder == saved.folder and len(files) > 1:  # The two cannot be there side by side.
+                run.remove([old])
+                old, files = None, [_File(file.source, file.target, file.crc32c) for file in files]
+            self._send(files, on_copied)
+            run.adopt(saved)
+            if old and old.folder != saved.folder:
+                run.erase([old])
+            if saved.pinned:
+                run.pin(saved.name)
+        # Checkpoints that were already there must not come under another run's rules.
+        if self.whole and all(s.name in self.groups for s in run.saves if s.status != "incomplete"):
+            rules = source.retention()
+            if rules.given and isinstance(run, TfioRun) and RETENTION_NAME not in run.files:
+                run.store_retention(rules)
+
+    def _compare(self, file: _File) -> None:
+        try:
+            there = self.storage.stat(file.target, fresh=True)
+        except FileNotFoundError:
+            return
+        file.exists = True
+        if there.size == file.source.size and not there.is_dir:
+            expected = checksum_of(self.storage, file.source) if file.crc32c is None else file.crc32c
+            file.same = checksum_of(self.storage, there) == expected
+
+    def _send(self, files: list[_File], on_copied: OnCopied) -> None:
+        def send(file: _File) -> None:
+            if file.same:
+                return on_copied(file.source.size)
+            if file.exists and is_local(file.target) and os.path.islink(file.target):
+                os.unlink(file.target)  # Such as last.ckpt: what it leads to is another checkpoint.
+            copy_verified(
+                self.storage, file.source, file.target, file.crc32c, replace=file.exists, on_copied=on_copied
+            )
+
+        markers = [file for file in files[1:] if file.source.name == MARKER_NAME]
+        for stage in (markers, [file for file in files[1:] if file.source.name != MARKER_NAME], files[:1]):
+            in_parallel(send, stage, _FILES_AT_ONCE)
+
+
+def plan_copy(storage: Storage, source: str, target: str, wanted: Sequence[str] = ()) -> Copy:
+    """A run's complete checkpoints, or those `wanted`; otherwise the one checkpoint that `source` names."""
+    url, folder = folder_url(source), folder_url(target)
+    real = [os.path.realpath(each) if is_local(each) else each for each in (url, folder)]
+    if real[0] == real[1]:
+        raise ValueError(f"{redact(url)} is both the source and the target")
+    if not wanted and (manifest := step_at(storage, url)):
+        url, wanted = parent(url), [str(manifest.step)]
+    is_folder = storage.exists(url) and storage.stat(url, fresh=True).is_dir
+    entries = list_folder(storage, url) if is_folder else []
+    if run := run_in(storage, url, entries):
+        return _plan_run(run, folder, wanted)
+    if wanted:
+        raise ValueError(f"{redact(url)} is not a run, so it has no steps to choose from")
+    files = _folder_files(storage, url) if is_folder else _checkpoint_files(storage, url)
+    if len(files) == 1 and not is_folder and _names_file(storage, target, files[0][1]):
+        return Copy(storage, folder, {files[0][1]: [_File(files[0][0], folder)]})
+    planned = [_File(file, join(folder, name)) for file, name in files]
+    return Copy(storage, folder, {posixpath.basename(redact(url)): planned})
+
+
+def _plan_run(run: Run, target: str, wanted: Sequence[str]) -> Copy:
+    chosen = {run.find(name).name for name in wanted}
+    saves = [s for s in run.saves if (s.name in chosen if wanted else s.status != "incomplete")]
+    if broken := [saved for saved in saves if saved.status != "complete"]:
+        raise ValueError(f"{run.label}: {broken[0].name} is {broken[0].status}. {broken[0].spared}".strip())
+    if not saves:
+        raise FileNotFoundError(errno.ENOENT, "the run has no complete checkpoint", run.label)
+
+    def plan(file: StoredFile) -> _File:
+        if file.name.endswith("/" + MARKER_NAME):  # Some tools leave hidden files out of a copy.
+            return _File(Entry(join(run.url, file.name), 0), join(target, file.name), 0)
+        return _File(stat_listed(run.storage, run.url, file), join(target, file.name), file.crc32c)
+
+    planned = iter(in_parallel(plan, [file for saved in saves for file in saved.files]))
+    groups = {saved.name: [next(planned) for _ in saved.files] for saved in saves}
+    return Copy(run.storage, target, groups, run, saves, whole=not wanted)
+
+
+def _folder_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
+    """All of a model's folder, with its configuration and vocabulary."""
+    files = [(file, relative(file.url, url)) for file in list_folder(storage, url, recursive=True)]
+    if not any(name == ".metadata" for _, name in files):  # torch.distributed.checkpoint's.
+        open_with(storage, url).close()
+    ranks = {name: [*map(name.endswith, _WRITTEN_LAST), True].index(True) for _, name in files}
+    return sorted(files, key=lambda file: ranks[file[1]])
+
+
+def _checkpoint_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
+    with open_with(storage, url) as checkpoint:
+        files = list(checkpoint.files)
+    graph = files[0].url.removesuffix(".index") + ".meta"
+    if checkpoint.format == "tensorflow" and storage.exists(graph):
+        files.append(storage.stat(graph, fresh=True))
+    return [(file, relative(file.url, parent(files[0].label))) for file in files]
+
+
+def _names_file(storage: Storage, target: str, name: str) -> bool:
+    suffix = posixpath.splitext(name)[1]
+    return (
+        bool(suffix)
+        and target.endswith(suffix)
+        and not (storage.exists(target) and storage.stat(target, fresh=True).is_dir)
+    )

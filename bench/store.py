@@ -15,7 +15,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple, Self
 
@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     size: int
     etag: str
     mtime: float
+    metadata: Mapping[str, str]
 
 
 Fault = Callable[[Request], int | str | None]
@@ -48,7 +49,7 @@ class Store:
         self.log: list[Request] | None = None
         """Set it to a list to collect the requests."""
         self.objects: dict[tuple[str, str], Stored] = {}
-        self.uploads: dict[str, tuple[str, str, dict[int, Stored]]] = {}
+        self.uploads: dict[str, tuple[str, str, dict[int, Stored], dict[str, str]]] = {}
         self.buckets: set[str] = set()
         self.lock = threading.RLock()
         self._users: Counter[str] = Counter()  # Under lock; how many objects and replies need each file.
@@ -96,10 +97,12 @@ class Store:
     def new_file(self) -> BinaryIO:
         return open(os.path.join(self._folder, uuid.uuid4().hex), "wb")
 
-    def hold(self, parts: list[tuple[str, int]]) -> Stored:
+    def hold(self, parts: list[tuple[str, int]], metadata: Mapping[str, str] | None = None) -> Stored:
         with self.lock:
             self._users.update(name for name, _ in parts)
-        return Stored(parts, sum(size for _, size in parts), f'"{uuid.uuid4().hex}"', time.time())
+        return Stored(
+            parts, sum(size for _, size in parts), f'"{uuid.uuid4().hex}"', time.time(), metadata or {}
+        )
 
     def let_go(self, stored: Stored | None) -> None:
         with self.lock:
@@ -110,10 +113,12 @@ class Store:
                     with suppress(FileNotFoundError):
                         os.unlink(name)
 
-    def publish(self, bucket: str, key: str, parts: list[tuple[str, int]]) -> Stored:
+    def publish(
+        self, bucket: str, key: str, parts: list[tuple[str, int]], metadata: Mapping[str, str] | None = None
+    ) -> Stored:
         with self.lock:
             old = self.objects.get((bucket, key))
-            self.objects[bucket, key] = stored = self.hold(parts)
+            self.objects[bucket, key] = stored = self.hold(parts, metadata)
             self.buckets.add(bucket)
             self.let_go(old)
         return stored

@@ -40,6 +40,10 @@ class Request:
     headers: dict[str, str]
     """Names are in lower case."""
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {name: value for name, value in self.headers.items() if name.startswith("x-amz-meta-")}
+
 
 def _tags(**fields: object) -> str:
     return "".join(f"<{name}>{escape(str(value))}</{name}>" for name, value in fields.items())
@@ -155,6 +159,7 @@ class Handler(socketserver.StreamRequestHandler):
     def send_object(self, stored: Stored) -> None:
         start, end = 0, stored.size
         headers: dict[str, object] = {
+            **stored.metadata,
             "ETag": stored.etag,
             "Last-Modified": formatdate(stored.mtime, usegmt=True),
         }
@@ -224,11 +229,13 @@ class Handler(socketserver.StreamRequestHandler):
 
     def commit(self, parts: list[tuple[str, int]], result: str | None) -> None:
         store, request = self.store, self.now
+        upload = store.uploads.get(request.query.get("uploadId", ""))
+        metadata = upload[3] if upload else request.metadata
         with store.lock:
             old = store.objects.get((request.bucket, request.key))
             refused = old is not None and request.headers.get("if-none-match") == "*"
             refused |= request.headers.get("if-match") not in (None, old and old.etag)
-            stored = None if refused else store.publish(request.bucket, request.key, parts)
+            stored = None if refused else store.publish(request.bucket, request.key, parts, metadata)
             if stored:
                 self.end_upload()
         if stored is None:
@@ -246,7 +253,7 @@ class Handler(socketserver.StreamRequestHandler):
     def post(self, body: bytes) -> None:
         store, request = self.store, self.now
         if "uploads" in request.query:
-            store.uploads[name := uuid.uuid4().hex] = (request.bucket, request.key, {})
+            store.uploads[name := uuid.uuid4().hex] = (request.bucket, request.key, {}, request.metadata)
             self.reply(
                 200, f"<InitiateMultipartUploadResult>{_tags(UploadId=name)}</InitiateMultipartUploadResult>"
             )
@@ -287,7 +294,7 @@ class Handler(socketserver.StreamRequestHandler):
         if "uploads" in query:
             found = [
                 (name, key)
-                for name, (b, key, _) in store.uploads.items()
+                for name, (b, key, *_) in store.uploads.items()
                 if b == bucket and key.startswith(prefix)
             ]
             rows = "".join(f"<Upload>{_tags(UploadId=name, Key=key)}</Upload>" for name, key in found)

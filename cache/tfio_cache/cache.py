@@ -6,15 +6,17 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 
+from tfio_cache.blockfile import BlockFile
 from tfio_cache.buffers import StreamingFetch, release_idle
-from tfio_cache.descriptors import DESCRIPTORS
 from tfio_cache.disk import DiskTier
 from tfio_cache.file import CachedFile
+from tfio_cache.holdings import DESCRIPTORS, Holdings
 from tfio_cache.keys import MIB, Clock, Fetch, Scan, Version
 from tfio_cache.loader import Loader
-from tfio_cache.memory import MemoryTier
+from tfio_cache.memory import MemoryBlock, MemoryTier
 from tfio_cache.notes import Notes
 from tfio_cache.process import finish_at_exit, reset_after_fork
 from tfio_cache.report import Reporter, process_stats
@@ -65,7 +67,8 @@ class BlockCache:
             self.disk = DiskTier(os.fspath(directory), disk_bytes, clock, self.counters)
         self.scheduler = Scheduler(connections, readahead_bytes)
         self.writer = self.disk and Writer(self.disk)
-        self.descriptors = DESCRIPTORS
+        self.in_hand: Holdings[MemoryBlock] = Holdings(max(4, readahead_bytes // block_bytes // 4))
+        """Fetched blocks that files are partway through."""
         self.notes = Notes(self)
         self._local_stamps = [b""] * _LOCAL_STAMPS  # Make removal hold here even if the folder is unusable.
         self._files: weakref.WeakSet[CachedFile] = weakref.WeakSet()
@@ -117,10 +120,9 @@ class BlockCache:
         disk = self.disk if shared is not None else None
         if fresh:
             self.counters.evicted_by_removal += self.memory.remove_other_versions(version)
-        loader = Loader(self, disk, version, fetch, max_age=max_age, scan=scan, fresh=fresh)
-        file = file_class()(
-            self, disk, version, loader, stamp=self.stamp(filename), max_age=max_age, private=private
-        )
+        stamp = self.stamp(filename)
+        loader = Loader(self, disk, version, fetch, stamp=stamp, max_age=max_age, scan=scan, fresh=fresh)
+        file = file_class()(self, disk, version, loader, stamp=stamp, max_age=max_age, private=private)
         with self._lock:
             self._files.add(file)
             self._loaders.add(loader)
@@ -138,15 +140,22 @@ class BlockCache:
 
     def remove_file(self, filename: str) -> int:
         """Drops a file's blocks and notes, for every later open in every process. Counts the blocks."""
-        self._local_stamps[hash(filename) % _LOCAL_STAMPS] = os.urandom(8)
-        removed = max(self.memory.remove(filename), self.disk.remove(filename) if self.disk else 0)
+        return self.remove_files([filename])
+
+    def remove_files(self, filenames: Iterable[str]) -> int:
+        """Like `remove_file` for each, but at once."""
+        names, in_memory = list(filenames), 0
+        for filename in names:
+            self._local_stamps[hash(filename) % _LOCAL_STAMPS] = os.urandom(8)
+            in_memory += self.memory.remove(filename)
+        removed = max(in_memory, self.disk.remove(names) if self.disk else 0)
         self.counters.evicted_by_removal += removed
         return removed
 
     def flush(self) -> int:
         """Discards everything, for every later open in every process. Counts the blocks."""
         self._local_stamps = [os.urandom(8)] * _LOCAL_STAMPS
-        removed = max(self.memory.clear(), self.disk.remove(None) if self.disk else 0)
+        removed = max(self.memory.clear(), self.disk.clear() if self.disk else 0)
         self.counters.evicted_by_removal += removed
         return removed
 
@@ -191,7 +200,7 @@ def _do_chores(reference: weakref.ref[BlockCache]) -> None:
         if cache is None:
             return
         release_idle()
-        DESCRIPTORS.close_deleted()
+        DESCRIPTORS.discard_if(BlockFile.deleted)
         # Chores alone do not bring back a folder that was deleted.
         if cache.disk is None or os.path.isdir(cache.disk.folder.path):
             if cache.disk:

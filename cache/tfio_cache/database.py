@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tfio_cache import blockfile
-from tfio_cache.descriptors import DESCRIPTORS
 from tfio_cache.folder import Folder
+from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import Version, block_name
 from tfio_cache.ledger import Ledger, Row
 
@@ -91,8 +91,8 @@ class Database:
             for name in ledger.dropped:
                 self.unlink(name)
             connection.commit()
-            if ledger.dropped:
-                DESCRIPTORS.close_deleted(set(ledger.dropped))
+            if dropped := set(ledger.dropped):
+                DESCRIPTORS.discard_if(lambda block: block.name in dropped)
             return result
         finally:
             ledger.dropped.clear()

@@ -75,7 +75,9 @@ class DiskTier:
     def warn(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
-            log.warning("cache in %s: %s; what it cannot serve comes from the store", self.folder.path, error)
+            log.warning(
+                "cache in %s: %s; what it cannot serve comes from the store", self.folder.path, str(error)
+            )
 
     def command(self, action: Callable[[Ledger], T], *, write: bool = True) -> T:
         return self.database.run(action, wait_seconds=_COMMAND_WAIT_SECONDS, write=write)
@@ -182,11 +184,8 @@ class DiskTier:
         for version, current_at in {(d.version, d.current_at) for d in deliveries}:
             if current_at is not None:
                 self.stats.evicted_by_removal += ledger.drop_other_signatures(version, current_at)
-        disk = shutil.disk_usage(self.folder.path)
-        spare = disk.free - disk.total // 20
-        self._room_bytes = limit = max(0, min(self.limit(ledger), ledger.usage().used_bytes + spare))
         before = len(ledger.dropped)
-        ledger.trim(limit)
+        self._trim(ledger)
         rows: dict[Scan | None, dict[str, Row]] = {}
         for delivery in deliveries:
             for name, index, _ in delivery.blocks:
@@ -195,7 +194,7 @@ class DiskTier:
                 )
                 rows.setdefault(delivery.scan, {})[name] = row
         for scan, its_rows in rows.items():
-            ledger.reserve_all(list(its_rows.values()), limit, scan)
+            ledger.reserve_all(list(its_rows.values()), self._room_bytes, scan)
         self.stats.evicted_for_space += len(ledger.dropped) - before
         return ledger.listed(name for its_rows in rows.values() for name in its_rows)
 
@@ -236,16 +235,35 @@ class DiskTier:
             self.attempt(self._record_uses)
             self.used_at = {}
 
-    def remove(self, filename: str | None) -> int:
-        """Deletes one file's blocks and notes, or with None everything. Says how many blocks went."""
-        self.folder.restamp(filename)
-        condition, values = ("1", ()) if filename is None else ("filename = ?", (filename,))
+    def remove(self, filenames: Sequence[str]) -> int:
+        """Deletes files' blocks and notes, and says how many blocks went."""
+        for filename in filenames:
+            self.folder.restamp(filename)
+        # Rows added after this look are dropped by their writer, which sees the new stamp.
+        known = self.command(lambda ledger: list(filter(ledger.knows, filenames)), write=False)
+        return self.command(lambda ledger: sum(map(ledger.forget, known))) if known else 0
 
-        def drop(ledger: Ledger) -> int:
-            ledger.sql(f"DELETE FROM notes WHERE {condition}", values)
-            dropped = ledger.drop(condition, *values)
-            if filename is None:
-                ledger.dropped[:] = self.database.names_on_disk()
+    def clear(self) -> int:
+        self.folder.restamp(None)
+
+        def drop_all(ledger: Ledger) -> int:
+            dropped = ledger.clear()
+            ledger.dropped[:] = self.database.names_on_disk()
             return dropped
 
-        return self.command(drop)
+        return self.command(drop_all)
+
+    def room_bytes(self, usage: Usage) -> int:
+        """The most that the disk has room for, whatever the limit: a twentieth of it stays free."""
+        disk = shutil.disk_usage(self.folder.path)
+        return max(0, usage.used_bytes + disk.free - disk.total // 20)
+
+    def trim(self) -> int:
+        """Evicts what exceeds the limit or the room, and counts the blocks."""
+        return self.command(self._trim)
+
+    def _trim(self, ledger: Ledger) -> int:
+        self._room_bytes = min(self.limit(ledger), self.room_bytes(ledger.usage()))
+        before = len(ledger.dropped)
+        ledger.trim(self._room_bytes)
+        return len(ledger.dropped) - before

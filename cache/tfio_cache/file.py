@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from tfio_cache.blockfile import BlockFile
 from tfio_cache.disk import DiskTier
+from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import MIB, Version, block_name
 from tfio_cache.loader import Loader
 from tfio_cache.memory import MemoryBlock, MemoryTier
@@ -63,8 +64,9 @@ class CachedFile:
         self._private = private
         self._flights: dict[int, Flight] = {}  # Changed under the scheduler's lock.
         self._descriptors: dict[int, BlockFile] = {}
+        self._requested = 0  # Blocks, so far.
         self._visiting = -1
-        self._held: tuple[int, MemoryBlock] | None = None  # The block last fetched, while it is being read.
+        self._in_hand: dict[int, MemoryBlock] = {}  # The block last fetched, while it is being read.
 
     def __enter__(self) -> Self:
         return self
@@ -148,10 +150,9 @@ class CachedFile:
             self.loader.wait_for_writes()
 
     def _let_go(self) -> None:
-        self._held = None
         self._visiting = -1
-        for index in list(self._descriptors):
-            self._cache.descriptors.discard(self._descriptors, index)
+        self._cache.in_hand.discard_all(self._in_hand)
+        DESCRIPTORS.discard_all(self._descriptors)
 
     def _copy(self, index: int, start: int, out: memoryview, stop: int) -> None:
         """Fills `out` from one block. Should it be missing, the blocks up to `stop` are asked for too."""
@@ -159,29 +160,27 @@ class CachedFile:
         counters = cache.counters
         arriving = index != self._visiting
         self._visiting = index
-        held = self._held
-        if held is not None and held[0] != index:
-            held = self._held = None
+        if arriving and self._in_hand:
+            cache.in_hand.discard_all(self._in_hand)
         while True:
             block = None
-            fetched = False
             if index in self._flights:
                 block, fetched = self._await(index)
                 if fetched and arriving:
                     counters.misses += 1
                     arriving = False
+                if block is not None and start + len(out) < len(block.data):
+                    cache.in_hand.add(self._in_hand, index, block)
             if block is None:
-                block = held[1] if held else cache.memory.get((self.version, self._stamp, index))
+                block = self._in_hand.get(index) or cache.memory.get((self.version, self._stamp, index))
                 if block is not None and self._expired(block):
-                    block = held = None
-                elif block is not None and arriving:
+                    block = None
+            if block is not None:
+                out[:] = block.data[start : start + len(out)]
+                if arriving:
                     counters.memory_hits += 1
                     if self._disk:
                         self._disk.used_at[block_name(self.loader.digest, index)] = time.time()
-            if block is not None:
-                out[:] = block.data[start : start + len(out)]
-                if fetched and start + len(out) < len(block.data):
-                    self._held = (index, block)
                 return
             if self._disk and self._copy_from_disk(self._disk, index, start, out):
                 counters.disk_hits += arriving
@@ -209,9 +208,9 @@ class CachedFile:
                     self._distrust(disk, name, index)
                 return False
             if start + len(out) < block.length:
-                self._cache.descriptors.add(self._descriptors, index, block)
+                DESCRIPTORS.add(self._descriptors, index, block)
         elif self.streaming and start + len(out) == block.length:
-            self._cache.descriptors.discard(self._descriptors, index)
+            DESCRIPTORS.discard(self._descriptors, index)
         if self._expired(block):
             self._distrust(disk, block.name, index)
             return False
@@ -221,7 +220,7 @@ class CachedFile:
             if block.visits == PROMOTE_AFTER_READS and not self.streaming:
                 self._promote(index, block)
         except OSError as error:
-            self._cache.descriptors.discard(self._descriptors, index)
+            DESCRIPTORS.discard(self._descriptors, index)
             disk.reject(block.name, error)
             self._distrust(disk, block.name, index)
             return False
@@ -239,7 +238,7 @@ class CachedFile:
             block.readinto(0, data)
             key = (self.version, self._stamp, index)
             self._cache.memory.put(key, MemoryBlock(data, block.fetched_at, block.expires_at))
-            self._cache.descriptors.discard(self._descriptors, index)
+            DESCRIPTORS.discard(self._descriptors, index)
 
     def _await(self, index: int) -> tuple[MemoryBlock | None, bool]:
         """The block if it is in hand, and whether this file had to fetch it."""
@@ -279,15 +278,12 @@ class CachedFile:
         if keep and cache.stamp(self.version.filename) == self._stamp:
             memory.put((self.version, self._stamp, index), block)
         cache.scheduler.release(flight)
-        return block, True
+        return block, not flight.shared
 
     def _present(self, index: int) -> bool:
-        if index in self._flights or index in self._descriptors:
+        if index in self._flights or index in self._descriptors or index in self._in_hand:
             return True
         if (self.version, self._stamp, index) in self._cache.memory:
-            return True
-        held = self._held
-        if held is not None and held[0] == index:
             return True
         if self._disk is None or index in self.loader.unusable:
             return False
@@ -301,7 +297,7 @@ class CachedFile:
         self._cache.start_chores()
         scheduler = self._cache.scheduler
         # Short ranges take small requests, which arrive sooner; long ones take fewer, larger ones.
-        underway = (stop - first + len(self._flights)) * self.block_size
+        underway = (stop - first + (self._requested if self.streaming else 0)) * self.block_size
         wanted = min(max(underway // 16, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
         wanted = min(wanted, scheduler.budget_bytes // scheduler.connections or wanted)
         per_request = max(1, min(wanted // self.block_size, _MAX_REQUEST_BLOCKS))
@@ -321,13 +317,14 @@ class CachedFile:
                 if not scheduler.has_room(min(end * self.block_size, self.size) - index * self.block_size):
                     if not urgent:
                         break
-                    end = index + 1
+                    end, request.overdrawn = index + 1, True
                 if urgent and (self.version, self._stamp, index) in self._cache.memory:
                     break
                 while index < end and index not in self._flights:
                     scheduler.add(request, index, self.version.block_length(index), self._flights)
                     index += 1
             if request.flights:
+                self._requested += len(request.flights)
                 scheduler.submit(request, urgent=urgent)
             else:
                 index += 1

@@ -178,6 +178,20 @@ class Ledger:
         condition = "filename = ? AND origin = ? AND signature {} ? AND fetched_at <= ?"
         return sum(self.drop(condition.format(op), *version[:3], fetched_before) for op in "<>")
 
+    def knows(self, filename: str) -> bool:
+        query = "SELECT 1 FROM blocks WHERE filename = ?1 UNION ALL SELECT 1 FROM notes WHERE filename = ?1 LIMIT 1"
+        return self.sql(query, (filename,)).fetchone() is not None
+
+    def forget(self, filename: str) -> int:
+        """Drops a file's notes and blocks, and counts the blocks."""
+        self.sql("DELETE FROM notes WHERE filename = ?", (filename,))
+        return self.drop("filename = ?", filename)
+
+    def clear(self) -> int:
+        """Drops all notes and blocks, and counts the blocks. Their names are not put in `dropped`."""
+        self.sql("DELETE FROM notes")
+        return self.sql("DELETE FROM blocks").rowcount
+
     def has_expired(self, now: float) -> bool:
         return self.sql("SELECT 1 FROM blocks WHERE expires_at < ? LIMIT 1", (now,)).fetchone() is not None
 

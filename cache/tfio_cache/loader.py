@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tfio_cache.buffers import Sink, StreamingFetch, allocate
 from tfio_cache.disk import Block, Delivery, DiskTier
 from tfio_cache.keys import Fetch, Scan, ShortFetchError, Version, block_name
+from tfio_cache.memory import Key
 from tfio_cache.scheduler import Flight
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Loader:
         version: Version,
         fetch: Fetch | StreamingFetch,
         *,
+        stamp: bytes,
         max_age: float,
         scan: Scan | None,
         fresh: bool,
@@ -36,6 +38,7 @@ class Loader:
         self._disk = disk
         self._version = version
         self._fetch = fetch
+        self._stamp = stamp
         self._max_age = max_age
         self.scan = scan
         self._current_at = cache.clock() if fresh else None
@@ -51,7 +54,7 @@ class Loader:
         pause = 0.001
         try:
             while pending:
-                if not pending[0].wanted or self._on_disk(pending[0]):
+                if not pending[0].wanted or self._share(pending[0]) or self._on_disk(pending[0]):
                     pending.popleft().landed.release()
                 elif not self._load_run(pending, unclaimed=time.monotonic() > deadline):
                     time.sleep(pause)
@@ -68,6 +71,34 @@ class Loader:
     def _name(self, flight: Flight) -> str:
         return block_name(self.digest, flight.index)
 
+    def _key(self, flight: Flight) -> Key:
+        return (self._version, self._stamp, flight.index)
+
+    def _share(self, flight: Flight) -> bool:
+        """Whether this process has the block already, after waiting for a fetch of it that is under way."""
+        scheduler, key = self._cache.scheduler, self._key(flight)
+        with scheduler.lock:
+            other = scheduler.fetching.get(key)
+        if other is None:
+            return key in self._cache.memory
+        with other.landed:
+            data = other.data
+        if data is None or self._cache.clock() - other.fetched_at > self._max_age:
+            with scheduler.lock:
+                if scheduler.fetching.get(key) is other:
+                    del scheduler.fetching[key]
+            return False
+        flight.data, flight.fetched_at, flight.shared = data, other.fetched_at, True
+        return True
+
+    def _enlist(self, flight: Flight) -> bool:
+        """Whether this flight is to fetch its block; if so, the process's other files will wait for it."""
+        scheduler, key = self._cache.scheduler, self._key(flight)
+        if self._on_disk(flight):
+            return False
+        with scheduler.lock:
+            return key not in self._cache.memory and scheduler.fetching.setdefault(key, flight) is flight
+
     def _on_disk(self, flight: Flight) -> bool:
         if self._disk is None or flight.index in self.unusable:
             return False
@@ -79,7 +110,7 @@ class Loader:
         claimed = list(takewhile(lambda f: disk is None or disk.claim(self._name(f)), pending))
         handed_over = 0
         try:
-            run = list(takewhile(lambda f: not self._on_disk(f), pending if unclaimed else claimed))
+            run = list(takewhile(self._enlist, pending if unclaimed else claimed))
             if run:
                 stamp = disk and disk.stamp(self._version.filename)
                 blocks = self._fetch_blocks(run[0].index, len(run))
@@ -128,6 +159,8 @@ class Loader:
             )
         except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
             done(False)
+        if request.overdrawn:
+            written.wait()
 
     def _fetch_blocks(self, first: int, count: int) -> list[memoryview]:
         version, stats = self._version, self._cache.counters

@@ -7,6 +7,9 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from weakref import WeakValueDictionary
+
+from tfio_cache.memory import Key
 
 _IDLE_THREAD_SECONDS = 30.0
 _ABANDONED_SECONDS = 5.0
@@ -15,7 +18,19 @@ _ABANDONED_SECONDS = 5.0
 class Flight:
     """One block on its way to a reader. It ends with `data`, an `error`, or neither: look on disk."""
 
-    __slots__ = ("charged", "data", "error", "fetched_at", "index", "landed", "owner", "request", "stored")
+    __slots__ = (
+        "__weakref__",
+        "charged",
+        "data",
+        "error",
+        "fetched_at",
+        "index",
+        "landed",
+        "owner",
+        "request",
+        "shared",
+        "stored",
+    )
 
     def __init__(self, request: Request, index: int, owner: dict[int, Flight]) -> None:
         self.request = request
@@ -25,6 +40,8 @@ class Flight:
         self.error: BaseException | None = None
         self.fetched_at = 0.0
         self.stored = False
+        self.shared = False
+        """Another file of this process fetched the data."""
         self.charged = 0  # Under the scheduler's lock; this block's part of the budget.
         self.landed = threading.Lock()  # Held until the flight ends. Far cheaper to make than an Event.
         self.landed.acquire()
@@ -37,13 +54,15 @@ class Flight:
 class Request:
     """Adjacent blocks that are fetched together."""
 
-    __slots__ = ("finished_at", "flights", "holds", "needed", "run", "small", "started")
+    __slots__ = ("finished_at", "flights", "holds", "needed", "overdrawn", "run", "small", "started")
 
     def __init__(self, run: Callable[[list[Flight]], None], *, needed: bool, small: bool) -> None:
         self.run = run
         self.needed = needed
         """A read asked for it; otherwise it is read-ahead, whose errors nobody needs to hear of."""
         self.small = small
+        self.overdrawn = False
+        """It exceeds the budget, so its reader waits for the disk write too; else those could pile up."""
         self.flights: list[Flight] = []
         self.started = False
         self.holds = 1  # Under the scheduler's lock; its run, and each of its queued writes.
@@ -62,6 +81,8 @@ class Scheduler:
         self.budget_bytes = budget_bytes
         self.lock = threading.RLock()  # Reentrant, since garbage collection may close a file anywhere.
         self.used_bytes = 0  # Under lock; the sum of all flights' charges.
+        self.fetching: WeakValueDictionary[Key, Flight] = WeakValueDictionary()
+        """Under lock; the flight that fetches or has fetched a block, for other files to share."""
         self._queue: deque[Request] = deque()  # Under lock; urgent requests at the left.
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # One for each entry of _queue.
         self._threads = 0  # Under lock.

@@ -12,7 +12,7 @@ from tfio_cache.disk import Delivery, DiskTier
 _GROUP_BLOCKS = 32
 _IDLE_SECONDS = 30.0
 # More writers than this only fight the readers for the interpreter.
-_MOST_THREADS = max(1, min((os.cpu_count() or 1) // 4, 4))
+_MOST_THREADS = max(2, min((os.cpu_count() or 1) // 4, 4))
 
 Done = Callable[[bool], None]
 

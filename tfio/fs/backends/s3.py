@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from tfio.errors import require
 from tfio.fs.backends.base import Backend, changed
+from tfio.fs.backends.s3_listing import list_page
 from tfio.fs.backends.s3_upload import COPY_PART_BYTES, LEAST_PART_BYTES, S3Upload, status_of
 from tfio.fs.backends.upload import os_error
+from tfio.fs.backends.wire import WIRE_ERRORS
 from tfio.fs.entry import Entry, redact
 from tfio.fs.retry import TransientError, retrying
 from tfio.fs.workers import PARTS
@@ -19,6 +22,8 @@ from tfio_cache import Sink
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+    from tfio.fs.backends.s3_direct import DirectS3
+
 
 _KEYS_PER_DELETE = 1000
 _KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentType", "Metadata")
@@ -26,6 +31,8 @@ _KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "Conte
 
 class S3Backend(Backend):
     flat = True
+    direct_uploads = True
+    """Off once s3fs has succeeded with an upload that the store refused to take directly."""
 
     def connect(self) -> AbstractFileSystem:
         s3fs = require("s3fs", "s3://", extra="s3")
@@ -36,8 +43,13 @@ class S3Backend(Backend):
         fs = s3fs.S3FileSystem(**options, skip_instance_cache=True)
         with _translated("s3://"):
             fs.connect()
-        fs.reader = S3Reader(fs, self.connections)
+        fs.reader = S3Reader(fs, self.connections, self.split)
         return fs
+
+    @property
+    def direct_s3(self) -> DirectS3:
+        direct: DirectS3 = self.fs.reader.direct
+        return direct
 
     def origin(self, url: str) -> str:
         endpoint: str = self.fs.s3.meta.endpoint_url
@@ -79,38 +91,56 @@ class S3Backend(Backend):
 
     def entry(self, url: str, info: dict[str, Any]) -> Entry:
         modified = info.get("LastModified")
-        size = info["ContentLength"] if "ContentLength" in info else info["Size"]
-        return Entry(url, size, info.get("ETag", "").strip('"') or None, modified and modified.timestamp())
+        signature = info.get("ETag", "").strip('"') or None
+        return Entry(url, info["ContentLength"], signature, modified and modified.timestamp())
 
     def stat(self, url: str) -> Entry:
         bucket, key, _ = self.split(url)
         refusal: OSError = os_error(errno.ENOENT, url)
         if key and not key.endswith("/"):
             try:
-                return self.entry(url, self.call("head_object", url))
+                return self._head(url)
             except FileNotFoundError:
                 pass
-            except PermissionError as error:  # A policy may allow only listing, or only keys below this one.
+            except PermissionError as error:  # A policy may allow only the keys below this one.
                 refusal = error
-        if bucket and not next(self._pages(url, MaxKeys=1), None) and key:
+        if bucket and not next(self._pages(url, most=1), None) and key:
             raise refusal
         return Entry(url.rstrip("/") if bucket else url, 0, is_dir=True)
 
-    def _pages(self, folder: str, start: str = "", **request: Any) -> Iterator[list[Entry]]:
-        """What a listing gives, markers included; in it, the URL of a folder ends with a slash."""
+    def _head(self, url: str) -> Entry:
+        bucket, key, version = self.split(url)
+        status = None
+        if not version:
+            with (
+                suppress(*WIRE_ERRORS, TypeError, ValueError),
+                self.direct_s3.request("HEAD", bucket, key, {}) as reply,
+            ):
+                status, found = reply.status, reply.headers
+                if status == 200:
+                    info = {
+                        "ETag": found.get("ETag", ""),
+                        "LastModified": parsedate_to_datetime(found["Last-Modified"]),
+                    }
+                    return self.entry(url, {**info, "ContentLength": int(found["Content-Length"])})
+        if status == 404:
+            raise os_error(errno.ENOENT, url)
+        return self.entry(url, self.call("head_object", url))
+
+    def _pages(
+        self, folder: str, start: str = "", *, recursive: bool = True, most: int = 1000
+    ) -> Iterator[list[Entry]]:
         bucket, key, _ = self.split(folder)
-        request |= {"Bucket": bucket, "Prefix": (key and key.removesuffix("/") + "/") + start}
-        root = f"s3://{bucket}/"
+        prefix, token = (key and key.removesuffix("/") + "/") + start, None
         while True:
             with _translated(folder):
-                page = self.fs.call_s3("list_objects_v2", **request)
-            entries = [self.entry(root + row["Key"], row) for row in page.get("Contents", ())]
-            entries += [Entry(root + row["Prefix"], 0, is_dir=True) for row in page.get("CommonPrefixes", ())]
+                entries, token = list_page(
+                    self.fs, bucket, prefix, recursive=recursive, token=token, most=most
+                )
             if entries:
                 yield entries
-            if not page.get("IsTruncated"):
+            if token is None:
                 return
-            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def listing(self, url: str, *, recursive: bool) -> list[Entry]:
         found = self.starting_with(url, "", recursive=recursive)
@@ -126,10 +156,9 @@ class S3Backend(Backend):
                 return [entry for url in buckets for entry in self.listing(url, recursive=True)]
             return [Entry(url, 0, is_dir=True) for url in buckets]
         own = folder.removesuffix("/") + "/"
-        pages = self._pages(folder, start) if recursive else self._pages(folder, start, Delimiter="/")
         return [
             Entry(entry.url[:-1], 0, is_dir=True) if entry.url.endswith("/") else entry
-            for page in pages
+            for page in self._pages(folder, start, recursive=recursive)
             for entry in page
             if not (entry.url.endswith("/") and (recursive or entry.url in (own, own + "/")))
         ]
@@ -214,11 +243,21 @@ class S3Backend(Backend):
             raise os_error(errno.EPERM, url)
         urls = [entry.url for page in self._pages(url) for entry in page]
         self.remove_many(urls)
+        with suppress(OSError):  # It takes a permission that removing files does not.
+            self._abort_uploads(url)
         return urls
+
+    def _abort_uploads(self, folder: str) -> None:
+        """Those of writers that were killed: their parts are paid for until then."""
+        bucket, key, _ = self.split(folder)
+        prefix = key and key.removesuffix("/") + "/"
+        for row in self.call("list_multipart_uploads", f"s3://{bucket}", Prefix=prefix).get("Uploads", ()):
+            if row["Key"].startswith(prefix):
+                self.call("abort_multipart_upload", f"s3://{bucket}/{row['Key']}", UploadId=row["UploadId"])
 
     def remove_folder(self, url: str) -> None:
         marker = url.removesuffix("/") + "/"
-        if any(entry.url != marker for entry in next(self._pages(url, MaxKeys=2), ())):
+        if any(entry.url != marker for entry in next(self._pages(url, most=2), ())):
             raise os_error(errno.ENOTEMPTY, url)
         self.call("delete_object" if self.split(url)[1] else "delete_bucket", marker)
 

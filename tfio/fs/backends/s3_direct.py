@@ -25,7 +25,7 @@ from tfio.fs.backends.wire import Wire
 from tfio_cache.keys import Bytes
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]+)/s3/aws4_request,")
-_TEACHERS = ("GetObject", "HeadObject", "ListObjectsV2", "CreateMultipartUpload")
+_TEACHERS = ("GetObject", "HeadObject", "ListObjectsV2", "PutObject", "CreateMultipartUpload")
 _COPIED_HEADERS = {"user-agent", "x-amz-request-payer", "x-amz-expected-bucket-owner"}
 _CREDENTIAL_SECONDS = 30.0  # botocore renews credentials ten minutes or more before they expire.
 _UNSIGNED_BODY = {"client_config": Config(s3={"payload_signing_enabled": False})}

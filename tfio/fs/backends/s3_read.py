@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -29,13 +29,17 @@ def status_of(error: BaseException) -> int | None:
 class S3Reader:
     """Belongs to one s3fs client, and so to one process. Safe across threads."""
 
-    def __init__(self, fs: Any, connections: int) -> None:
+    def __init__(
+        self, fs: Any, connections: int, split: Callable[[str], tuple[str, str, str | None]]
+    ) -> None:
+        """`split` gives a URL's bucket, key and version."""
+        self._split = split
         self._fs = fs
         self.direct = DirectS3(fs, connections)
 
     def quick_stat(self, url: str) -> Entry | None:
         """The object's entry, if one direct request finds it."""
-        bucket, key, version = self._fs.split_path(url)
+        bucket, key, version = self._split(url)
         if not key or key.endswith("/") or version:
             return None
         try:
@@ -50,7 +54,7 @@ class S3Reader:
             return None
 
     def read(self, entry: Entry, offset: int, size_bytes: int, sink: Sink) -> None:
-        bucket, key, version = self._fs.split_path(entry.url)
+        bucket, key, version = self._split(entry.url)
         span = f"{offset}-{offset + size_bytes - 1}"
         status = None
         if self.direct.knows(bucket) and not version:
@@ -81,7 +85,7 @@ class S3Reader:
             self.direct.give_up(bucket)
 
     async def _read_through_s3fs(self, entry: Entry, span: str, sink: Sink) -> None:
-        bucket, key, version = self._fs.split_path(entry.url)
+        bucket, key, version = self._split(entry.url)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={span}", **self._fs.req_kw}
         if entry.signature:
             request["IfMatch"] = f'"{entry.signature}"'

@@ -1,0 +1,57 @@
+"""One budget for what all open files hold on to between reads."""
+
+from __future__ import annotations
+
+import resource
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from tfio_cache.blockfile import BlockFile
+
+T = TypeVar("T")
+
+_MOST_DESCRIPTORS = 4096
+
+
+class Holdings(Generic[T]):
+    """Each file keeps its items in its own dictionary, by block index; beyond `limit` the oldest are taken away.
+
+    Safe across threads and forks without a lock: each step is one atomic dictionary operation.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._order: OrderedDict[tuple[int, int], dict[int, T]] = OrderedDict()
+
+    def add(self, owner: dict[int, T], index: int, item: T) -> None:
+        self._order[id(owner), index] = owner
+        owner[index] = item
+        while len(self._order) > self.limit:
+            with suppress(KeyError):
+                (_, oldest), its_owner = self._order.popitem(last=False)
+                del its_owner[oldest]
+
+    def discard(self, owner: dict[int, T], index: int) -> None:
+        owner.pop(index, None)
+        self._order.pop((id(owner), index), None)
+
+    def discard_all(self, owner: dict[int, T]) -> None:
+        for index in list(owner):
+            self.discard(owner, index)
+
+    def discard_if(self, unwanted: Callable[[T], bool]) -> None:
+        for (_, index), owner in list(self._order.items()):
+            item = owner.get(index)
+            if item is not None and unwanted(item):
+                self.discard(owner, index)
+
+
+def _descriptor_budget() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else min(soft // 4, _MOST_DESCRIPTORS)
+
+
+DESCRIPTORS: Holdings[BlockFile] = Holdings(_descriptor_budget())
+"""Block files kept open, since opening costs more than a small read. An evicted one takes disk until closed."""

@@ -1,0 +1,238 @@
+"""Reading remote files: one version, fetched once, whatever the store or the process does meanwhile."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import random
+import subprocess
+import sys
+
+import pytest
+
+import tfio
+from tests import servers
+from tests.cache.support import Gate, content
+
+MIB = 1 << 20
+
+
+def gets(store):
+    return [request.headers["range"] for request in store.log if request.method == "GET"]
+
+
+def fail_gets(store, *troubles):
+    queue = list(troubles)
+    store.fault = lambda request: queue.pop(0) if queue and request.method == "GET" else None
+
+
+def replace(bucket, key, data):
+    servers.s3_client(os.environ["AWS_ENDPOINT_URL"]).put_object(Bucket=bucket[5:], Key=key, Body=data)
+    return f"{bucket}/{key}"
+
+
+def test_random_operations_agree_with_bytes_io(store):
+    data = bytes(byte if byte % 50 else 10 for byte in content(300_000))
+    url, rng = store.put("b/k", data), random.Random(0)
+    for _ in range(2):
+        with tfio.open(url, config={"cache": {"block_size": 40_000}}) as file:
+            model = io.BytesIO(data)
+            for _ in range(1500):
+                size = rng.choice([0, 1, 100, 16_384, 50_000, 140_000, -1])
+                name, *args = rng.choice(
+                    [("read", size), ("readline",), ("seek", rng.randrange(310_000)), ("tell",)]
+                )
+                assert getattr(file, name)(*args) == getattr(model, name)(*args)
+    assert store.counts["bytes_sent"] == len(data)
+
+
+def test_a_second_process_downloads_nothing(store):
+    url = store.put("b/k", content(3 * MIB))
+    program = (
+        f"import tfio, random; assert tfio.open({url!r}).read() == random.Random(0).randbytes({3 * MIB})"
+    )
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program], check=True)
+        assert store.counts["bytes_sent"] == 3 * MIB
+
+
+def test_sequential_reads_are_fetched_ahead_in_large_requests(store):
+    data = content(MIB) * 96
+    with tfio.open(store.put("b/k", data)) as file:
+        assert b"".join(iter(lambda: file.read(300_000), b"")) == data
+    assert store.counts["bytes_sent"] == len(data)
+    assert len(gets(store)) <= 48
+
+
+def test_random_reads_fetch_only_the_blocks_that_they_touch(store):
+    data = content(MIB) * 64
+    with tfio.open(store.put("b/k", data)) as file:
+        for offset, size in [
+            (50 * MIB - 4096, 4096),
+            (7 * MIB + 5, 4096),
+            (20 * MIB + 9, 2 * MIB),
+            (0, 4096),
+        ]:
+            file.seek(offset)
+            assert file.read(size) == data[offset : offset + size]
+    assert store.counts["bytes_sent"] == 6 * MIB
+
+
+def test_a_change_during_a_read_is_an_error_and_never_a_mix(s3):
+    old, new = content(3 * MIB, 1), content(3 * MIB, 2)
+    with tfio.open(url := replace(s3, "k", old)) as file:
+        assert file.read(10) == old[:10]
+        replace(s3, "k", new)
+        file.seek(2 * MIB)
+        with pytest.raises(tfio.FileChangedError, match=f"{url}: opened at version"):
+            file.read(10)
+        file.seek(20)
+        assert file.read(10) == old[20:30]
+    assert tfio.open(url).read() == new
+
+
+def test_a_file_that_changes_before_its_first_read_moves_to_the_new_version(store):
+    with tfio.open(store.put("b/k", b"old")) as file:
+        store.put("b/k", b"the new one")
+        assert file.read() == b"the new one"
+
+
+def test_a_file_whose_size_was_seen_does_not_move(store):
+    with tfio.open(store.put("b/k", b"old")) as file:
+        file.seek(-1, os.SEEK_END)
+        store.put("b/k", b"the new one")
+        with pytest.raises(tfio.FileChangedError):
+            file.read()
+
+
+def test_a_store_that_ignores_the_condition_cannot_slip_in_another_version(store):
+    with tfio.open(store.put("b/k", content(2 * MIB, 1))) as file:
+        file.read(1)
+        store.put("b/k", content(2 * MIB, 2))
+        store.fault = lambda request: request.headers.pop("if-match", None) and None
+        with pytest.raises(tfio.FileChangedError):
+            file.read()
+
+
+def test_a_broken_reply_resumes_where_it_broke_off(store):
+    data = content(MIB)
+    with tfio.open(store.put("b/k", data)) as file:
+        fail_gets(store, "cut", 503, "reset")
+        assert file.read() == data
+    assert gets(store) == [f"bytes=0-{MIB - 1}"] + [f"bytes={MIB // 2}-{MIB - 1}"] * 3
+    assert store.counts["bytes_sent"] == MIB
+
+
+def test_a_refusal_is_not_retried_in_a_loop(store):
+    with tfio.open(store.put("b/k", b"data")) as file:
+        fail_gets(store, *[403] * 50)
+        with pytest.raises(PermissionError, match="s3://b/k"):
+            file.read()
+    assert len(gets(store)) <= 2
+
+
+@pytest.mark.parametrize("key", ["plain", "a b+c&d=e%41", "näme/日本語/~x", "q?versionId=1#f"])
+def test_direct_requests_are_signed_as_the_server_expects(s3, key, monkeypatch):
+    url = replace(s3, key, b"data")
+    tfio.open(replace(s3, "first", b"x")).read()
+
+    def refuse(*_, **__):
+        pytest.fail("went through s3fs")
+
+    monkeypatch.setattr("s3fs.S3FileSystem._call_s3", refuse)
+    assert tfio.open(url).read() == b"data"
+
+
+def test_a_bucket_that_refuses_direct_requests_is_left_to_s3fs(store):
+    data = content(4 * MIB)
+    store.fault = lambda request: None if "amz-sdk-request" in request.headers else 403
+    with tfio.open(store.put("b/k", data)) as file:
+        for offset in (3 * MIB, MIB, 2 * MIB + 500_000):
+            file.seek(offset)
+            assert file.read(9) == data[offset : offset + 9]
+    assert len(gets(store)) == 1 + 3
+
+
+def test_a_proxy_is_not_bypassed(store, monkeypatch):
+    monkeypatch.setenv("http_proxy", store.endpoint)
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    from tfio.fs.backends.s3_direct import _route
+
+    assert _route(f"{store.endpoint}/b/k", {}, "k") is None
+    monkeypatch.delenv("http_proxy")
+    assert _route(f"{store.endpoint}/b/k", {}, "k").base == f"{store.endpoint}/b/"
+
+
+def read_rest(file, digest):
+    assert random.Random(file.read()).random() == digest
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_and_parent_all_read_with_fetches_in_flight(store, method):
+    data, gate = content(6 * MIB), Gate()
+    store.fault = lambda request: (
+        None if request.headers.get("range", "bytes=0-").startswith("bytes=0-") else gate()
+    )
+    options = {"config": tfio.Config(), "storage_options": store.options}
+    with tfio.open(store.put("b/k", data), **options) as file:
+        assert file.read(MIB) == data[:MIB]
+        gate.await_fetch()
+        arguments = (file, random.Random(data[MIB:]).random())
+        workers = [
+            multiprocessing.get_context(method).Process(target=read_rest, args=arguments) for _ in range(2)
+        ]
+        for worker in workers:
+            worker.start()
+        gate.open()
+        for worker in workers:
+            worker.join(90)
+        assert [worker.exitcode for worker in workers] == [0, 0]
+        assert file.read() == data[MIB:]
+    assert store.counts["bytes_sent"] == len(data)
+
+
+def test_a_pickled_file_keeps_its_version(store):
+    pickled = pickle.dumps(tfio.open(store.put("b/k", b"old")))
+    store.put("b/k", b"new")
+    with pytest.raises(tfio.FileChangedError):
+        pickle.loads(pickled).read()
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "import os, signal; os.kill(os.getpid(), signal.SIGINT); file.read()"]
+)
+def test_the_interpreter_exits_with_readahead_stalled(store, ending):
+    gate = Gate()
+    store.fault = lambda request: (
+        None if request.headers.get("range", "bytes=0-").startswith("bytes=0-") else gate()
+    )
+    program = (
+        f"import tfio\nfile = tfio.open({store.put('b/k', bytes(8 * MIB))!r})\nfile.read({MIB})\n{ending}"
+    )
+    try:
+        # The stall lasts until after the exit, so waiting for it would time out.
+        done = subprocess.run([sys.executable, "-c", program], timeout=30, capture_output=True, text=True)
+    finally:
+        gate.open()
+    assert done.stderr.splitlines()[-1:] == (["KeyboardInterrupt"] if ending else [])
+
+
+def test_a_thousand_open_files_stay_within_the_descriptor_and_thread_budgets(store, monkeypatch):
+    import threading
+
+    from tfio_cache.holdings import DESCRIPTORS
+
+    monkeypatch.setattr(DESCRIPTORS, "limit", 50)
+    config = tfio.Config(cache={"memory_size": 0}, fetch={"connections": 4})
+    urls = [store.put(f"b/{number}", b"%020000d" % number) for number in range(1000)]
+    tfio.open(urls[0], config=config).read()
+    descriptors, threads = len(os.listdir("/dev/fd")), threading.active_count()
+    for _ in range(2):
+        files = [tfio.open(url, config=config) for url in urls]
+        for number, file in enumerate(files):
+            file.seek(19_990)
+            assert int(file.read(10)) == number
+        tfio.get_cache(config).finish()
+    assert len(os.listdir("/dev/fd")) <= descriptors + 50 + 20
+    assert threading.active_count() <= threads + 20

@@ -85,6 +85,9 @@ class Block:
         return Block(data, ids, sparse=self.sparse, has_holes=self.has_holes)
 
 
+NO_ROWS = Block({}, np.arange(0), sparse=False)
+
+
 class ColumnTypeError(ValueError):
     """Rows that were to be joined disagree on a column. The ids say which rows."""
 

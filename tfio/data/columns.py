@@ -278,7 +278,7 @@ def _validity(array: pa.Array) -> npt.NDArray[np.bool_]:
 
 
 def _plain(column: Any) -> Array:
-    plain: Array = column.column if isinstance(column, Nullable) else column
+    plain: Array = getattr(column, "column", column)
     return plain
 
 

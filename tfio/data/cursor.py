@@ -25,7 +25,7 @@ from tfio.fs.source import CachedSource, Source
 
 _SMALL_BYTES = 256 << 10  # Handing a smaller file to another thread costs more than decoding it.
 _GROUP_BYTES = 4 << 20
-_GROUP_FILES = 64
+_GROUP_FILES = 128
 _FILES_AHEAD = 256
 
 Place = tuple[int, int]
@@ -50,6 +50,10 @@ class Part(NamedTuple):
     sizes: Numbers | None
     """The bytes of each row, if they were asked for."""
     skipped: Skipped | None
+
+
+_Opened = tuple[int, Source | Exception, ShardIndex | None]
+"""A span's number, its file or why it could not be opened, and its index."""
 
 
 class _Decoded(NamedTuple):
@@ -128,19 +132,21 @@ class Cursor:
             self.close()
 
     def _jobs(self) -> Generator[_Job, None, None]:
-        group: list[tuple[int, Piece | Exception]] = []
-        group_bytes = group_files = 0
-        for number, source, index in self._files:
+        group: list[_Opened] = []
+        group_bytes = 0
+        for opened in self._files:
+            number, source, index = opened
             size = self._spans[number].entry.size
-            if group_files and (
-                size > _SMALL_BYTES or group_bytes >= _GROUP_BYTES or group_files == _GROUP_FILES
-            ):
-                yield _Job(self._convert(group), number - 1, last=True)
-                group, group_bytes, group_files = [], 0, 0
             if isinstance(source, Exception) or size <= _SMALL_BYTES:
-                group += [(number, piece) for piece in self._read_whole(number, source, index)]
-                group_bytes, group_files = group_bytes + size, group_files + 1
+                group.append(opened)
+                group_bytes += size
+                if group_bytes >= _GROUP_BYTES or len(group) == _GROUP_FILES:
+                    yield self._read_group(group)
+                    group, group_bytes = [], 0
                 continue
+            if group:
+                yield self._read_group(group)
+                group, group_bytes = [], 0
             try:
                 for task in self._tasks(number, source, index):
                     yield _Job(self._crew.submit(functools.partial(self._decode, number, task)), number)
@@ -148,15 +154,45 @@ class Cursor:
                 self._crew.check()
                 yield _Job([_Decoded(error, [(number, 0)])], number)
             yield _Job([], number, last=True, source=source)
-        if group_files:
-            yield _Job(self._convert(group), len(self._spans) - 1, last=True)
+        if group:
+            yield self._read_group(group)
 
-    def _sources(self) -> Iterator[tuple[int, Source | Exception, ShardIndex | None]]:
+    def _read_group(self, group: list[_Opened]) -> _Job:
+        """Reads small files on this thread."""
+        decoded = self._read_together(group)
+        if decoded is None:
+            decoded = self._convert(
+                [(opened[0], piece) for opened in group for piece in self._read_alone(*opened)]
+            )
+        for _, source, _ in group:
+            if not isinstance(source, Exception):
+                self._close(source)
+        return _Job(decoded, group[-1][0], last=True)
+
+    def _read_together(self, group: list[_Opened]) -> list[_Decoded] | None:
+        sources = [
+            source
+            for number, source, _ in group
+            if not isinstance(source, Exception)
+            and not self._first_row(number)
+            and self._spans[number].to_end
+        ]
+        try:
+            together = self._reading.format.read_together(sources) if len(sources) == len(group) else None
+        except (OSError, ValueError):
+            return None
+        if together is None:
+            return None
+        batch, counts = together
+        runs = [(opened[0], rows) for opened, rows in zip(group, counts, strict=True) if rows]
+        return [self._decoded(batch, runs)] if runs else []
+
+    def _sources(self) -> Iterator[_Opened]:
         """Opens the spans' files. Those read through the cache are opened early, to be fetched meanwhile."""
         reading = self._reading
         most_bytes = reading.storage.config.fetch.readahead // (2 * self._among)
         most_files = max(1, _FILES_AHEAD // self._among)
-        ahead: deque[tuple[int, Source | Exception, ShardIndex | None]] = deque()
+        ahead: deque[_Opened] = deque()
         ahead_bytes = 0
         for number in range(self._start[0], len(self._spans)):
             self._crew.check()
@@ -187,10 +223,10 @@ class Cursor:
         if isinstance(source, CachedSource):
             source.stream()
             # Warming fetches up to the end of the file, which is not all ours if the span stops short.
-            if warm and span.stop == span.total:
+            if warm and span.to_end:
                 with suppress(OSError):
                     reading.format.warm(source, start=start, index=index)
-            elif early and start == 0 and span.stop == span.total:
+            elif early and start == 0 and span.to_end:
                 source.prefetch(0, source.block_size)
         return source, index
 
@@ -200,13 +236,13 @@ class Cursor:
     def _tasks(self, number: int, source: Source, index: ShardIndex | None) -> Iterator[Task]:
         span, reading = self._spans[number], self._reading
         # Reading on to the end also checks what follows the last sample, such as gzip's checksum.
-        stop = None if span.stop == span.total else span.stop
+        stop = None if span.to_end else span.stop
         start = self._first_row(number)
         return reading.format.read(
             source, start=start, stop=stop, index=index, skip_errors=reading.skip_errors
         )
 
-    def _read_whole(
+    def _read_alone(
         self, number: int, source: Source | Exception, index: ShardIndex | None
     ) -> list[Piece | Exception]:
         if isinstance(source, Exception):
@@ -217,7 +253,6 @@ class Cursor:
                 pieces += task()
         except Exception as error:
             pieces.append(error)
-        self._close(source)
         return pieces
 
     def _close(self, source: Source) -> None:
@@ -239,8 +274,7 @@ class Cursor:
         def flush() -> None:
             if batches:
                 batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-                block = Block.from_arrow(batch, sparse=self._reading.format.sparse)
-                decoded.append(_Decoded(block, runs[:], row_bytes(batch) if self._weigh else None))
+                decoded.append(self._decoded(batch, runs[:]))
                 batches.clear()
                 runs.clear()
 
@@ -255,6 +289,10 @@ class Cursor:
                 runs.append((number, piece.num_rows))
         flush()
         return decoded
+
+    def _decoded(self, batch: pa.RecordBatch, runs: list[tuple[int, int]]) -> _Decoded:
+        block = Block.from_arrow(batch, sparse=self._reading.format.sparse)
+        return _Decoded(block, runs, row_bytes(batch) if self._weigh else None)
 
     def _collect(self, job: _Job) -> Iterator[Part]:
         """Numbers a job's rows, which needs all that came before them."""

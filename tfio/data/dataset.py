@@ -19,7 +19,7 @@ from tfio.data.indexed import Indexed
 from tfio.data.indexes import Indexes
 from tfio.data.options import OnError, Options, Remainder, whole_number
 from tfio.data.passes import DatasetPass, agreed_files, check_state, identity, shared_counts
-from tfio.data.pipeline import Pipeline, State
+from tfio.data.pipeline import Pipeline, Skips, State
 from tfio.data.ranks import Rank, find_rank
 from tfio.data.reading import Files, Reading, goes_through_cache
 from tfio.data.shards import Urls, find_shards
@@ -38,9 +38,9 @@ class Dataset(Pipeline):
         columns: For other formats, the columns to read.
         format: A name such as "jsonl", or an object such as `Tokens`. By default the files tell.
         shuffle: Permutes the files, then windows of `shuffle_buffer` bytes from `shuffle_shards` files.
-        remainder: "exact" gives each sample once and ends with shorter batches; "drop" gives only full
-            batches; "pad" fills the last with repeats, and adds `__mask__` to all.
-        distributed: True splits among the job's ranks; False reads everything. Or give `rank` and `world_size`.
+        remainder: "exact" gives each sample once, and ends with shorter batches; "drop" gives only
+            full batches; "pad" fills the last with repeats, and adds `__mask__` to all.
+        distributed: True splits among the job's ranks, False does not. Or give `rank` and `world_size`.
         partitions: Makes the order the same on any number of ranks that divides this, and of workers.
         batches_per_epoch: Each rank gives this many full batches, repeating its files if need be.
         index: The folder of index files, if they are not beside the data.
@@ -137,16 +137,20 @@ class Dataset(Pipeline):
     def indexed(self) -> Indexed:
         """Random access to all the samples, whatever the rank, unshuffled and unbatched."""
         files = self._files()
-        labels = [entry.label for entry in files.entries] if self._stages else []
-        return Indexed(files, Finisher(self._options, self._stages, files.reading, self.epoch, labels))
+        return Indexed(files, self._finisher(files, files.reading))
 
     def to_ray(self, *, tasks: int | None = None) -> Any:
         """A Ray Data dataset with a row for each sample. Each node reads through its own cache."""
         from tfio.data.adapters.ray import to_ray
 
         files = self._files()
-        reading = self._reading(files, Rank())
-        return to_ray(files, reading, self._options, self._stages, self.epoch, tasks, self._config)
+        tasks = None if tasks is None else whole_number("tasks", tasks, least=1)
+        return to_ray(files, self._finisher(files, self._reading(files, Rank())), tasks, self._config)
+
+    def _finisher(self, files: Files, reading: Reading) -> Finisher:
+        return Finisher(
+            self._options, self._stages, reading, self.epoch, files.labels if self._stages else ()
+        )
 
     def _rank(self) -> Rank:
         rank, partitions = find_rank(*self._place), self._options.partitions
@@ -159,7 +163,9 @@ class Dataset(Pipeline):
         storage, entries = self._storage, find_shards(self._storage, self._urls)
         if self._known is None or self._known.entries != entries or not all(e.signature for e in entries):
             format = choose_format(storage, entries, **self._choices)
-            cached = any(goes_through_cache(storage, entry) for entry in (entries[0], entries[-1]))
+            cached = any(
+                goes_through_cache(storage, entry) for entry in {e.url[:3]: e for e in entries}.values()
+            )
             indexes = Indexes(storage, format, self._index)
             self._known = Files(
                 entries, Reading(storage, format, indexes, self._options.on_error == "skip", cached)
@@ -174,14 +180,21 @@ class Dataset(Pipeline):
             self._scan = Scan(tag)
         return replace(files.reading, scan=self._scan)
 
-    def _begin(self, epoch: int, state: State | None, workers: int) -> DatasetPass:
+    def _begin(
+        self, epoch: int, state: State | None, workers: int, skips: Skips | None = None
+    ) -> DatasetPass:
         rank = self._rank()
         files = agreed_files(self._files, self._options, rank)
         if state:
             check_state(state, files, self._options, rank)
         position = state["position"] if state else None
         reading = self._reading(files, rank)
-        return DatasetPass(files, reading, self._options, self._stages, rank, epoch, position, workers)
+        return DatasetPass(
+            files, reading, self._options, self._stages, rank, epoch, position, workers, skips or Skips()
+        )
+
+    def _resident(self) -> list[object]:
+        return [self._storage, *self._stages]
 
     def _identity(self) -> State:
         return identity(self._known or self._files(), self._options)

@@ -20,13 +20,12 @@ from tfio.data.formats.base import Skipped
 from tfio.data.lanes import Step
 from tfio.data.options import Options
 from tfio.data.reading import Reading
-from tfio.data.spans import Span, generator
+from tfio.data.spans import Purpose, Span, generator
 from tfio.data.threads import Crew
 from tfio.errors import DataLossError
 
 MASK = "__mask__"
 
-_AUGMENTATION = 4  # What a random generator is for; the planner has the numbers below.
 _SPARE_ROWS = 256
 
 
@@ -60,11 +59,13 @@ class Finisher:
     """Of the files, for the errors of `map`."""
     spare: Sequence[Span] = ()
     """Where to find stand-ins, if a step must give a value even when it has no sample."""
+    tags: bool = False
+    """Samples come as `Mapped`, for a mix to batch."""
     _spare_block: Block | None = field(default=None, init=False)
 
     def finish(self, steps: Iterable[Step], report: Report) -> Generator[tuple[Step, Any], None, None]:
         """Each step with its value, which is None if nothing of it is left."""
-        if self.stages:
+        if self.stages or self.tags:
             for step, samples in self._mapped(steps, report):
                 yield step, self._from_samples(step, samples, report)
             return
@@ -78,6 +79,13 @@ class Finisher:
             else:
                 yield step, block.sample(step.start)
 
+    def shapes(self, step: Step) -> tuple[bool, set[str] | None]:
+        if self.options.batch_size:
+            return True, None if any(stage.collate for stage in self.stages) else set()
+        return False, None if self.stages else {
+            n for n, column in step.block.columns.items() if is_ragged(column)
+        }
+
     def apply(self, block: Block, row: int, locks: Sequence[AbstractContextManager[Any]] = ()) -> Mapped:
         """One sample, through all the stages."""
         sample_id = int(block.ids[row])
@@ -85,7 +93,15 @@ class Finisher:
         lists = [(name, value.get(name)) for name, column in block.columns.items() if is_ragged(column)]
         for number, stage in enumerate(self.stages):
             rng = (
-                [generator(self.options.seed, _AUGMENTATION, self.epoch, number, *divmod(sample_id, 1 << 32))]
+                [
+                    generator(
+                        self.options.seed,
+                        Purpose.AUGMENTATION,
+                        self.epoch,
+                        number,
+                        *divmod(sample_id, 1 << 32),
+                    )
+                ]
                 if stage.rng
                 else []
             )
@@ -109,7 +125,7 @@ class Finisher:
     def _mapped(
         self, steps: Iterable[Step], report: Report
     ) -> Generator[tuple[Step, list[Mapped]], None, None]:
-        threads = max(stage.threads for stage in self.stages)
+        threads = max((stage.threads for stage in self.stages), default=1)
         if threads == 1:
             for step in steps:
                 jobs = (functools.partial(self.apply, step.block, row) for row in _rows(step))
@@ -161,7 +177,8 @@ class Finisher:
             if not samples:
                 self.apply(block, rows[0])
         if not self.options.batch_size:
-            return self._masked(samples[0].value, real)
+            value = self._masked(samples[0].value, real)
+            return samples[0]._replace(value=value) if self.tags else value
         return self._masked(
             self.batch([samples[at % len(samples)] for at in range(self._length(len(samples)))]), real
         )

@@ -65,16 +65,9 @@ class Indexed:
 
     def __getitems__(self, places: Sequence[int]) -> list[Any]:
         """What a DataLoader calls for a batch. Files of one sample each are fetched together."""
-        reading, sources = self._reading, []
-        try:
-            if reading.cached and reading.format.fixed_index:
-                for place in places:
-                    sources.append(reading.storage.source(self._entries[self._locate(place)[0]]))
-                    reading.format.warm(sources[-1])
+        whole = places if self._reading.format.fixed_index else ()
+        with self._reading.warming([self._entries[self._locate(place)[0]] for place in whole]):
             return [self[place] for place in places]
-        finally:
-            for source in sources:
-                source.close(wait=False)
 
     def _locate(self, place: int) -> tuple[int, int]:
         place, count = operator.index(place), len(self)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfio.data.blocks import Block, join
+from tfio.data.blocks import NO_ROWS, Block, join
 from tfio.data.formats.base import Skipped
 from tfio.data.reading import Reading
 from tfio.data.spans import Span, shuffled
@@ -106,7 +106,7 @@ class Lane:
         sizes = (
             repeat(self.step_rows) if full is None else chain(repeat(self.step_rows, full), self.sizes.last)
         )
-        block, locate = Block({}, np.arange(0), sparse=False), None
+        block, locate = NO_ROWS, None
         used = rows = 0
         for size in sizes:
             if used + size <= rows:
@@ -117,7 +117,7 @@ class Lane:
             pieces = [block.take(np.arange(used, rows))] if used < rows else []
             missing = size - (rows - used)
             while missing:
-                block = Block({}, np.arange(0), sparse=False)
+                block = NO_ROWS
                 chunk = following()
                 if chunk is None:
                     assert full is None, "a counted lane holds what its steps need"

@@ -119,12 +119,12 @@ class DatasetPass(Pass):
         epoch: int,
         position: State | None,
         workers: int,
+        skips: Skips,
     ) -> None:
         self.epoch = epoch
         self.reading = reading
         self.entries = files.entries
-        self.batched = options.batch_size is not None
-        self.skips = Skips()
+        self.skips = skips
         self._options = options
         self._rank = rank
         self._identity = identity(files, options)
@@ -145,8 +145,7 @@ class DatasetPass(Pass):
 
         balanced = rank.world_size > 1 or options.batches_per_epoch
         spare = [*self.lanes[0].streams[0].spans[:_SPARE_FILES], *spans[:_SPARE_FILES]] if balanced else []
-        labels = [entry.label for entry in files.entries] if stages else []
-        self.finisher = Finisher(options, stages, reading, epoch, labels, spare)
+        self.finisher = Finisher(options, stages, reading, epoch, files.labels if stages else (), spare)
         if counts and (rank.connected or rank.number == 0):
             for reason in reading.damaged.values():
                 self.skips.add(None, reason)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tfio.data.formats.base import Skipped
 from tfio.data.options import whole_number
+from tfio.errors import require
 
 if TYPE_CHECKING:
     from tfio.data.adapters.torch import Loader
@@ -57,13 +58,15 @@ class Finishing(Protocol):
     def finish(self, steps: Iterable[Any], report: Callable[[Skipped], None]) -> Generator[Any, None, None]:
         """Each step with its value, which is None if nothing of it is left."""
 
+    def shapes(self, step: Any) -> tuple[bool, set[str] | None]:
+        """Whether values are batches, and which of their arrays may change shape; None if any may."""
+
 
 class Pass(ABC):
     """One epoch on one rank. Its steps may be made ahead; its position moves only as they are delivered."""
 
     epoch: int
     finisher: Finishing
-    batched: bool
     skips: Skips
     done = False
 
@@ -120,6 +123,10 @@ class Pipeline(ABC):
     @abstractmethod
     def _check(self, state: State) -> None:
         """Raises unless the state was made for this data."""
+
+    @abstractmethod
+    def _resident(self) -> list[object]:
+        """Its functions and storages. Workers get them as they start, so that a fork need not pickle them."""
 
     def __iter__(self) -> Iterator[Any]:
         torch_data = sys.modules.get("torch.utils.data")
@@ -181,8 +188,6 @@ class Pipeline(ABC):
 
         The options are the DataLoader's own, such as `pin_memory` and `persistent_workers`.
         """
-        from tfio.errors import require
-
         require("torch", "to_torch()")
         from tfio.data.adapters.torch import Loader
 

@@ -14,10 +14,9 @@ from tfio.data.indexes import in_parallel
 from tfio.data.lanes import Lane, Sizes
 from tfio.data.options import Options
 from tfio.data.reading import Reading
-from tfio.data.spans import Span, cut, deal, generator, share_of, shuffled, subdivide
+from tfio.data.spans import Purpose, Span, cut, deal, generator, share_of, shuffled, subdivide
 from tfio.data.streams import Position, Stream, Window
 
-_SHARES, _ORDER, _WINDOWS, _ROTATION = range(4)  # What a random generator is for.
 _MAX_PARTS = 4096
 _MAX_IMBALANCE = 1.34  # Beyond this, workers would idle more than one reader for them all costs.
 
@@ -81,7 +80,7 @@ def is_counted(options: Options, ranks: int, epoch: int) -> bool:
 
 def in_share_order(files: Sequence[Span], options: Options) -> Sequence[Span]:
     """The order in which files are shared out: the same in every epoch, so that each host caches its part."""
-    return shuffled(files, options.seed, _SHARES) if options.shuffle else files
+    return shuffled(files, options.seed, Purpose.SHARES) if options.shuffle else files
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,9 @@ class Planner:
             spans = self._ordered(shares[number], number, window, counted=True)
             if options.remainder == "drop" and not options.shuffle and self.epoch and spans:
                 rows = share_of(total, number, options.partitions)
-                head, tail = cut(spans, [int(generator(options.seed, _ROTATION, self.epoch).integers(rows))])
+                head, tail = cut(
+                    spans, [int(generator(options.seed, Purpose.ROTATION, self.epoch).integers(rows))]
+                )
                 spans = tail + head
             streams.append(Stream(spans, window, expansion))
         return streams
@@ -172,7 +173,7 @@ class Planner:
         if not options.shuffle or (fixed and fixed.count == 1):
             return None
         size_bytes = max(1, options.shuffle_buffer // among)
-        return Window((options.seed, _WINDOWS, self.epoch, *key), size_bytes, options.shuffle_shards)
+        return Window((options.seed, Purpose.WINDOWS, self.epoch, *key), size_bytes, options.shuffle_shards)
 
     def _ordered(self, share: list[Span], holder: int, window: Window | None, *, counted: bool) -> list[Span]:
         """A share in this epoch's order. A few large files are first cut up, if they are seekable."""
@@ -182,7 +183,7 @@ class Planner:
         if window and len(share) < window.shards and size_bytes > window.size_bytes:
             part_bytes = max(1, window.size_bytes // window.shards, size_bytes // _MAX_PARTS)
             share = self._subdivided(share, part_bytes, counted=counted)
-        return shuffled(share, self.options.seed, _ORDER, self.epoch, holder)
+        return shuffled(share, self.options.seed, Purpose.ORDER, self.epoch, holder)
 
     def _subdivided(self, share: list[Span], part_bytes: int, *, counted: bool) -> list[Span]:
         # Not from indexes that merely happen to be known: the order would depend on the cache's content.

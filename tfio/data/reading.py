@@ -81,6 +81,20 @@ class Reading:
         finally:
             source.close(wait=False)
 
+    @contextmanager
+    def warming(self, entries: Sequence[Entry]) -> Iterator[None]:
+        """Fetches files that are about to be read one by one, together and as far as the budget allows."""
+        sources = []
+        try:
+            for entry in entries if self.cached else ():
+                if goes_through_cache(self.storage, entry):
+                    sources.append(self.storage.source(entry, scan=self.scan))
+                    self.format.warm(sources[-1])
+            yield
+        finally:
+            for source in sources:
+                source.close(wait=False)
+
     def expansion(self, file: Span) -> int:
         """How many times larger samples are in memory than in a counted file, going by its first few."""
         rows = max(1, min(_WEIGHED_BYTES * file.rows // max(1, file.entry.size), _WEIGHED_ROWS, file.rows))
@@ -102,6 +116,10 @@ class Files:
     @functools.cached_property
     def size_bytes(self) -> int:
         return sum(entry.size for entry in self.entries)
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return [entry.label for entry in self.entries]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -130,9 +148,10 @@ class Files:
     def exceeds_cache(self) -> bool:
         disk = self.reading.storage.cache.disk if self.reading.cached else None
         try:
-            return disk is not None and self.size_bytes > _FITTING_SHARE * disk.usage().limit_bytes
+            limit_bytes = disk.usage().limit_bytes if disk else None
         except OSError:
             return False
+        return limit_bytes is not None and self.size_bytes > _FITTING_SHARE * limit_bytes
 
 
 def goes_through_cache(storage: Storage, entry: Entry) -> bool:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from os import PathLike
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
@@ -82,7 +82,7 @@ def _expand(item: str) -> list[str]:
     _check_count(item, count)
     try:
         names = list(islice(braceexpand(item, escape=False), MAX_NAMES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # The braces do not pair up.
         return [item]
     _check_count(item, len(names))
     return names

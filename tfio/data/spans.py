@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ class Span(NamedTuple):
     def rows(self) -> int:
         assert self.stop is not None
         return self.stop - self.start
+
+    @property
+    def to_end(self) -> bool:
+        return self.stop == self.total
 
     @property
     def size_bytes(self) -> int:
@@ -88,6 +93,17 @@ def subdivide(span: Span, index: ShardIndex, part_bytes: int) -> list[Span]:
 def share_of(total: int, holder: int, holders: int) -> int:
     """How many of `total` things one of several gets when they are dealt in turn."""
     return (total - holder + holders - 1) // holders
+
+
+class Purpose(IntEnum):
+    """Keeps apart the random generators that one seed gives."""
+
+    SHARES = 0
+    ORDER = 1
+    WINDOWS = 2
+    ROTATION = 3
+    AUGMENTATION = 4
+    MIXING = 5
 
 
 def generator(*key: int) -> np.random.Generator:

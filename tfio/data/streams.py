@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfio.data.blocks import Block, join
+from tfio.data.blocks import NO_ROWS, Block, join
 from tfio.data.columns import running_total
 from tfio.data.cursor import Cursor, Marks, Part, Place
 from tfio.data.formats.base import Skipped
@@ -157,7 +157,7 @@ def _by_weight(
                 slot.take(quota, blocks, skipped, by_bytes=True)
             rows = sum(map(len, blocks))
             if not rows:
-                yield Chunk(Block({}, np.arange(0), sparse=False), None, skipped)
+                yield Chunk(NO_ROWS, None, skipped)
                 return
             first = min(skip, rows)
             before = Position(number, places, first)
@@ -232,7 +232,7 @@ def weave(streams: Sequence[Stream], reading: Reading, crew: Crew, skip: int) ->
                     skipped += chunk.skipped
             live = [head for head in heads if head]
             if not live:
-                yield Chunk(Block({}, np.arange(0), sparse=False), None, skipped)
+                yield Chunk(NO_ROWS, None, skipped)
                 return
             rows = min(max(1, _WEAVE_ROWS // len(live)), *map(len, live))
             places = np.arange(rows * len(live)).reshape(rows, len(live)).T.ravel()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -33,7 +34,7 @@ class Skipped:
     error: Exception
 
 
-Piece = pa.RecordBatch | Skipped
+Piece: TypeAlias = pa.RecordBatch | Skipped
 Task = Callable[[], list[Piece]]
 """Decodes a few MiB of a file. Tasks run on any thread, in any order, while the source is still open."""
 
@@ -74,6 +75,13 @@ class Format(ABC):
         The iterator does what must happen in order (fetching, with its own prefetching; decompressing;
         framing) and the tasks the rest. Damage raises `DataLossError`, or with `skip_errors` gives `Skipped`.
         """
+
+    def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
+        """Whole small files as one batch, with each file's number of samples.
+
+        None, or any error, has them read one by one, which then reports what is wrong.
+        """
+        return None
 
     def warm(self, source: Source, *, start: int = 0, index: ShardIndex | None = None) -> None:
         """Starts fetching what `read` will need first. Never waits."""

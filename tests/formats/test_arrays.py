@@ -62,7 +62,7 @@ def test_tokens_are_cut_into_whole_samples(tmp_path):
 def test_the_dtype_of_tokens_is_never_guessed(tmp_path):
     path = write(tmp_path / "a.bin", bytes(range(1, 7)))
     for format in (None, "tokens"):
-        with pytest.raises(ValueError, match=r"tfio\.Tokens\(dtype, length\)"):
+        with pytest.raises(ValueError, match=r"tfio\.Tokens\(dtype, length"):
             read(path, format=format)
     with pytest.raises(DataLossError, match=r"6 bytes.*not a whole number of uint32"):
         tokens(path, "uint32", 1)

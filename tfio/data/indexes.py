@@ -6,15 +6,15 @@ import json
 import os
 import struct
 import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from time import sleep
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 
 from tfio.data.formats.base import Format, ShardIndex
+from tfio.data.threads import Crew
 from tfio.errors import DataLossError
 from tfio.fs.backends.base import SETTLE_SECONDS
 from tfio.fs.entry import Entry
@@ -68,30 +68,28 @@ class Indexes:
         if index is None:
             with self.storage.source(entry) as source:
                 index = self.format.scan_index(source)
-            self.put(entry, index)
+            self._keep(entry, index)
         return index
 
-    def get_all(self, entries: Sequence[Entry]) -> list[ShardIndex]:
-        """`get` for many shards at once."""
-        return [self._fixed] * len(entries) if self._fixed else in_parallel(self.get, entries)
-
-    def put(self, entry: Entry, index: ShardIndex) -> None:
-        """Keeps an index that was found some other way, such as by another rank."""
+    def _keep(self, entry: Entry, index: ShardIndex) -> None:
         if entry.signature is not None:
             self._found[_version(entry)] = index
         self.storage.remember(entry, self._kind, encode(index, self._subject(entry)))
 
-    def write(self, entry: Entry, *, sleep: Callable[[float], None] = time.sleep) -> tuple[ShardIndex, str]:
-        """Makes sure that a shard has an index file, if it needs one.
+    def settled(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Waits, and asks again, for files so new that another write could leave their signature as it is."""
+        if all(entry.settled for entry in entries) or self._fixed or self._from_metadata(entries[0]):
+            return list(entries)
+        sleep(SETTLE_SECONDS)
+        return [entry if entry.settled else self.storage.stat(entry.url, fresh=True) for entry in entries]
+
+    def write(self, entry: Entry) -> tuple[ShardIndex, str]:
+        """Makes sure that a shard, which must be `settled`, has an index file if it needs one.
 
         Also returns what happened: "written", "up to date" or "not needed".
         """
         if index := self._fixed or self._from_metadata(entry):
             return index, "not needed"
-        if not entry.settled:
-            # Another write within the clock's last tick could have kept the signature.
-            sleep(SETTLE_SECONDS)
-            entry = self.storage.stat(entry.url, fresh=True)
         if not entry.cacheable:
             reason = "is still being written" if entry.signature else "has no ETag or modification time"
             raise ValueError(f"{entry.label}: {reason}, so an index could not be told from a stale one")
@@ -99,7 +97,7 @@ class Indexes:
             return index, "up to date"
         with self.storage.source(entry) as source:
             index = self._recall(entry) or self.format.scan_index(source)
-        self.put(entry, index)
+        self._keep(entry, index)
         self.storage.write_bytes(self.url_for(entry), encode(index, self._subject(entry)))
         return index, "written"
 
@@ -161,11 +159,8 @@ def _version(entry: Entry) -> tuple[str, int, str | None]:
 
 def in_parallel(work: Callable[[Entry], _T], entries: Sequence[Entry], threads: int = 16) -> list[_T]:
     """Results in order. An error or an interrupt cancels the work that has not begun."""
-    pool = ThreadPoolExecutor(threads, "tfio-index")
-    try:
-        return list(pool.map(work, entries))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with Crew(threads) as crew:
+        return crew.map(work, entries)
 
 
 def encode(index: ShardIndex, subject: dict[str, Any]) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from tfio.data.features import Features, FixedLen, VarLen
-from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.base import Format
 from tfio.errors import DataLossError
 
 if TYPE_CHECKING:
@@ -126,36 +125,6 @@ class Columnar(Format):
         if not batch.schema.equals(schema):
             batch = batch.select(schema.names).cast(schema)
         return self.selection.apply(batch.replace_schema_metadata(), label)
-
-
-class Picked(Format):
-    """Some columns of a format that cannot choose them itself. Those that a batch lacks stay absent."""
-
-    def __init__(self, format: Format, names: Sequence[str]) -> None:
-        self.format = format
-        self.names = names
-        self.name = format.name
-
-    @property
-    def sparse(self) -> bool:
-        return self.format.sparse
-
-    def read(self, source: Source, **span: Any) -> Iterator[Task]:
-        return (functools.partial(self._pick, task) for task in self.format.read(source, **span))
-
-    def warm(self, source: Source, **span: Any) -> None:
-        self.format.warm(source, **span)
-
-    def scan_index(self, source: Source) -> ShardIndex:
-        return self.format.scan_index(source)
-
-    def _pick(self, task: Task) -> list[Piece]:
-        return [
-            piece
-            if isinstance(piece, Skipped)
-            else piece.select([n for n in self.names if n in piece.schema.names])
-            for piece in task()
-        ]
 
 
 def listed(names: Collection[str], most: int = 20) -> str:

@@ -139,7 +139,7 @@ class Csv(TypedText):
         marks = self.delimiter or DELIMITERS
         quoting = self._quoting(marks)
         found = split(
-            Window(source, peek_bytes=_HEAD_BYTES), blank=None, unquoted=quoting and quoting.outside
+            Window(source, peek_bytes=_HEAD_BYTES), blank=None, unquoted=quoting.outside if quoting else None
         )
         lines = itertools.islice(
             (part[n : n + 1] for part in found for n in range(len(part))), self.skip_rows, None
@@ -174,7 +174,7 @@ class Csv(TypedText):
     def _body(self, window: Window, dialect: Dialect) -> Iterator[Records]:
         quoting = self._quoting(dialect.delimiter)
         for records in split(
-            window, blank=SPACE + dialect.delimiter.encode(), unquoted=quoting and quoting.outside
+            window, blank=SPACE + dialect.delimiter.encode(), unquoted=quoting.outside if quoting else None
         ):
             if body := records[int(records.starts.searchsorted(dialect.body_offset - records.offset)) :]:
                 yield body

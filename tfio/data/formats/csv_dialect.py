@@ -97,10 +97,13 @@ def find_delimiter(rows: list[bytes]) -> str:
 
 def header_names(text: str, delimiter: str, quote: str | None) -> tuple[str, ...]:
     try:
-        rules = csv.QUOTE_NONE if quote is None else csv.QUOTE_MINIMAL
         fields = next(
             csv.reader(
-                [text], delimiter=delimiter, quotechar=quote, quoting=rules, skipinitialspace=delimiter != " "
+                [text],
+                delimiter=delimiter,
+                quotechar=quote,
+                quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+                skipinitialspace=delimiter != " ",
             )
         )
     except csv.Error as error:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tfio.data.formats.base import Format
-from tfio.data.formats.columns import Columnar, Picked, Selection, listed
+from tfio.data.formats.columns import Columnar, Selection, listed
 from tfio.data.formats.stream import open_stream, sniff
+from tfio.data.formats.wrappers import Picked
 from tfio.errors import DataLossError
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _CLASSES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "tsv": ("csv", "Csv", {"delimiter": "\t"}),
     "text": ("lines", "Lines", {}),
     "npy": ("npy", "Npy", {}),
+    "tokens": ("tokens", "Tokens", {}),
     "files": ("files", "Files", {}),
 }
 _SUFFIXES = {
@@ -60,18 +63,30 @@ def choose_format(
     """The format for these files, with its columns and their types settled for all of them."""
     selection = _selection(features, columns)
     if not isinstance(format, Format):
-        name = _detect(storage, entries) if format is None else _named(format)
-        module, kind, options = _CLASSES[name]
-        make = getattr(import_module(f"tfio.data.formats.{module}"), kind)
-        if name == "tfrecord":
-            tfrecord: Format = make(features)
-            return tfrecord if selection.names is None or features else Picked(tfrecord, selection.names)
-        format = make(**options)
+        name = detect_format(storage, entries) if format is None else _named(format)
+        if name == "tfrecord" and features is not None:
+            return make_format(name, features=features)
+        format = make_format(name)
     if isinstance(format, Columnar):
         return format.fitted(storage, entries, selection)
-    if selection.names is not None:
-        raise ValueError(f"a {type(format).__name__} object takes no features= or columns= beside it")
-    assert isinstance(format, Format)
+    if features is not None:
+        raise ValueError(
+            f"features= does not go with a {type(format).__name__} object; give them to the object"
+        )
+    return format if selection.names is None else Picked(format, selection.names)
+
+
+def make_format(name: str, /, **options: Any) -> Format:
+    """A format by its name or suffix, with the options that its class takes."""
+    module, kind, presets = _CLASSES[_named(name)]
+    make = getattr(import_module(f"tfio.data.formats.{module}"), kind)
+    signature = inspect.signature(make)
+    try:
+        signature.bind(**presets | options)
+    except TypeError as error:
+        usage = f"tfio.{kind}({', '.join(signature.parameters)})"
+        raise ValueError(f"the format {name!r} is {usage}: {error}") from None
+    format: Format = make(**presets | options)
     return format
 
 
@@ -90,14 +105,12 @@ def _named(format: object) -> str:
     if not isinstance(format, str):
         raise TypeError(f"format is a name, or an object such as tfio.Tokens(dtype, length), not {format!r}")
     name = _BY_SUFFIX.get(format.lower(), format.lower())
-    if name == "tokens":
-        raise ValueError("token files need their dtype and a length: pass format=tfio.Tokens(dtype, length)")
     if name not in _CLASSES:
         raise ValueError(f"there is no format {format!r}; the formats are {listed(_CLASSES)}")
     return name
 
 
-def _detect(storage: Storage, entries: Sequence[Entry]) -> str:
+def detect_format(storage: Storage, entries: Sequence[Entry]) -> str:
     examples: dict[str | None, Entry] = {}
     for entry in entries:
         suffix = _SUFFIX.search(entry.name.lower())

@@ -33,6 +33,7 @@ _MAGIC: dict[Compression, bytes] = {
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
 }
+_DAMAGE: tuple[Any, ...] = (igzip_lib.IsalError, lzma.LZMAError, OSError)
 _DECOMPRESSORS: dict[Compression, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
     "zlib": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB),
@@ -176,7 +177,7 @@ class _Members(_Decompressed):
             starved = self._member.needs_input and not data
             try:
                 plain = self._member.decompress(data, len(out))
-            except (igzip_lib.IsalError, lzma.LZMAError, OSError) as error:
+            except _DAMAGE as error:
                 self._damage = f"damaged ({error})"
                 return 0
             if self._member.eof:

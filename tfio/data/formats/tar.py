@@ -32,10 +32,6 @@ class Tar(Framed):
 
     name = "tar"
 
-    @property
-    def sparse(self) -> bool:
-        return True
-
     def find_schema(self, source: Source) -> pa.Schema | None:
         """Samples may differ in their fields, so this only catches a choice of which none is there."""
         if chosen := set(self.selection.names or ()) - {KEY}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import functools
 import os
 import subprocess
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.harness import Bench, call, generated, scratch, start, timed, upload, wake_memory
+from bench.harness import ROOT, Bench, call, generated, scratch, start, timed, upload, wake_memory
 
 MIB = 1 << 20
 SIZE = 512 * MIB
@@ -48,7 +49,10 @@ def write_tensorflow(folder: Path) -> None:
     for prefix, tensors in {"model": model(), "tiny": {"one": 1.0}}.items():
         names, values = list(tensors), list(tensors.values())
         tf.raw_ops.SaveV2(
-            prefix=str(folder / prefix), tensor_names=names, shape_and_slices=[""] * len(names), tensors=values
+            prefix=str(folder / prefix),
+            tensor_names=names,
+            shape_and_slices=[""] * len(names),
+            tensors=values,
         )
 
 
@@ -222,6 +226,9 @@ def run(bench: Bench) -> None:
         "tfio": lambda: command_seconds("tfio", "ckpt", "show", prefix),
         "inspect_checkpoint": lambda: command_seconds(*inspect),
     }
+    # TensorFlow's bytecode was compiled when it was installed; a checkout's may not be yet.
+    for package in ("tfio", "cache"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     bench.compare("tfio ckpt show, whole process", "s", listers, better="lower", bar=10)
 
     def shown_mib() -> float:

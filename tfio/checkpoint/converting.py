@@ -101,9 +101,9 @@ def _format_of(url: str) -> str:
 
 def _parse_casts(casts: Sequence[str]) -> dict[DType, DType]:
     def named(name: str) -> DType:
-        if name not in dtypes.BY_NAME:
+        if name not in dtypes.STORED:
             raise ValueError(f"unknown dtype {name!r}; the dtypes are {', '.join(dtypes.BY_NAME)}")
-        return dtypes.BY_NAME[name]
+        return dtypes.STORED[name]
 
     general: dict[DType, DType] = {}
     particular: dict[DType, DType] = {}
@@ -114,7 +114,7 @@ def _parse_casts(casts: Sequence[str]) -> dict[DType, DType]:
         if pair:
             particular[named(old)] = named(new)
         elif dtypes.is_float(named(new)):
-            general = dict.fromkeys(filter(dtypes.is_float, dtypes.BY_NAME.values()), named(new))
+            general = dict.fromkeys(filter(dtypes.is_float, dtypes.STORED.values()), named(new))
         else:
             raise ValueError(f"{new} is no float dtype, so say what to cast to it, as in int64={new}")
     return general | particular
@@ -129,7 +129,7 @@ def _plan(
     planned: dict[str, TensorInfo] = {}
     taken: dict[str, str] = {}
     for info in originals:
-        name, dtype = info.name.removeprefix(strip_prefix), casts.get(info.dtype, info.dtype)
+        name, dtype = info.name.removeprefix(strip_prefix), casts.get(info.stored_dtype, info.stored_dtype)
         if taken.setdefault(name, info.name) != info.name:
             raise ValueError(f"{taken[name]!r} and {info.name!r} would both be named {name!r}")
         if not _HOLDS[format](dtype):

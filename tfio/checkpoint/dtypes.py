@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -54,37 +55,89 @@ _TYPES = [
     _Names("float4_e2m1fn", None, 33, in_torch=False),
 ]
 
-BY_NAME: dict[str, DType] = {t.numpy: np.dtype(getattr(ml_dtypes, t.numpy, t.numpy)) for t in _TYPES}
-TO_SAFETENSORS = {BY_NAME[t.numpy]: t.safetensors for t in _TYPES if t.safetensors}
-FROM_SAFETENSORS = {code: dtype for dtype, code in TO_SAFETENSORS.items()}
-TO_TENSORFLOW = {BY_NAME[t.numpy]: t.tensorflow for t in _TYPES if t.tensorflow} | {STRING: 7}
-_QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
-FROM_TENSORFLOW = {code: dtype for dtype, code in TO_TENSORFLOW.items()} | {
-    code: BY_NAME[name] for code, name in _QUANTIZED.items()
-}
-IN_TORCH = {BY_NAME[t.numpy]: t.numpy for t in _TYPES if t.in_torch}
-"""torch's names are NumPy's."""
+_ADDED = {t.numpy for t in _TYPES if not hasattr(np, t.numpy)}
 
-_ADDED_TO_NUMPY = {BY_NAME[t.numpy] for t in _TYPES if hasattr(ml_dtypes, t.numpy)}
-_FLOATS = {dtype for name, dtype in BY_NAME.items() if "float" in name}
-_NAMES = {dtype: name for name, dtype in BY_NAME.items()} | {STRING: "string"}
+STORED: dict[str, DType] = {
+    t.numpy: np.dtype([(t.numpy, "u2" if t.numpy == "bfloat16" else "u1")] if t.numpy in _ADDED else t.numpy)
+    for t in _TYPES
+}
+"""By name. Importing ml_dtypes takes longer than listing a checkpoint does, so tables hold stand-ins for its
+types: records of the same width. `resolve` gives the type itself, and everything else here takes either."""
+
+_NAMES = {dtype: name for name, dtype in STORED.items()} | {STRING: "string"}
+_V = TypeVar("_V")
+
+
+def _known_name(dtype: DType) -> str | None:
+    name = _NAMES.get(dtype)
+    if name is None and dtype.type.__name__ in _ADDED and dtype.isnative:
+        return dtype.type.__name__
+    return name
+
+
+def resolve(dtype: DType) -> DType:
+    return _added_type(_NAMES[dtype]) if dtype.names and dtype in _NAMES else dtype
+
+
+@functools.cache
+def _added_type(name: str) -> DType:
+    import ml_dtypes
+
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+class _ByName(Mapping[str, DType]):
+    def __getitem__(self, name: str) -> DType:
+        return resolve(STORED[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(STORED)
+
+    def __len__(self) -> int:
+        return len(STORED)
+
+
+class _ByDType(Generic[_V]):
+    def __init__(self, by_name: dict[str, _V]) -> None:
+        self._by_name = by_name
+
+    def __contains__(self, dtype: DType) -> bool:
+        return _known_name(dtype) in self._by_name
+
+    def __getitem__(self, dtype: DType) -> _V:
+        return self._by_name[name_of(dtype)]
+
+
+BY_NAME = _ByName()
+TO_SAFETENSORS = _ByDType({t.numpy: t.safetensors for t in _TYPES if t.safetensors})
+FROM_SAFETENSORS = {t.safetensors: STORED[t.numpy] for t in _TYPES if t.safetensors}
+TO_TENSORFLOW = _ByDType({t.numpy: t.tensorflow for t in _TYPES if t.tensorflow} | {"string": 7})
+_QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
+FROM_TENSORFLOW = {
+    **{t.tensorflow: STORED[t.numpy] for t in _TYPES if t.tensorflow},
+    **{code: STORED[name] for code, name in _QUANTIZED.items()},
+    7: STRING,
+}
+IN_TORCH = _ByDType({t.numpy: t.numpy for t in _TYPES if t.in_torch})
+"""torch's names are NumPy's."""
 
 
 def name_of(dtype: DType) -> str:
-    return _NAMES.get(dtype) or str(dtype)
+    return _known_name(dtype) or str(dtype)
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in _FLOATS
+    return "float" in (_known_name(dtype) or "")
 
 
 def is_number(dtype: DType) -> bool:
-    return dtype in _NAMES and dtype != STRING
+    return _known_name(dtype) in STORED
 
 
 def is_added(dtype: DType) -> bool:
     """Whether the type comes from ml_dtypes, so that NumPy's own formats and bridges do not know it."""
-    return dtype in _ADDED_TO_NUMPY
+    return _known_name(dtype) in _ADDED
 
 
 def bytes_of(array: Array) -> Array:
@@ -103,7 +156,7 @@ def to_torch(array: Array) -> Any:
     torch = sys.modules.get("torch") or require("torch", "loading torch tensors")
     if array.dtype not in IN_TORCH:
         raise TypeError(f"torch has no dtype like {name_of(array.dtype)}")
-    if array.dtype in _ADDED_TO_NUMPY:
+    if is_added(array.dtype):
         bits = torch.from_numpy(array.view(f"u{array.itemsize}"))
         return bits.view(getattr(torch, IN_TORCH[array.dtype]))
     return torch.from_numpy(array)
@@ -111,7 +164,7 @@ def to_torch(array: Array) -> Any:
 
 def dtype_of_torch(tensor: Any) -> DType:
     dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype not in IN_TORCH or dtype is None:
+    if dtype is None or dtype not in IN_TORCH:
         raise TypeError(f"tensors of {tensor.dtype} have no NumPy equivalent")
     return dtype
 
@@ -119,7 +172,7 @@ def dtype_of_torch(tensor: Any) -> DType:
 def from_torch(tensor: Any) -> Array:
     """An array that shares the tensor's memory if that is on the CPU; otherwise a copy."""
     dtype = dtype_of_torch(tensor)
-    if dtype in _ADDED_TO_NUMPY:
+    if is_added(dtype):
         tensor = tensor.detach().view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
     array: Array = tensor.numpy(force=True)
     return array.view(dtype)

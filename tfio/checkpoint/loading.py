@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfio.checkpoint.dtypes import BY_NAME, Array, bytes_of
+from tfio.checkpoint.collector import collector_paused
+from tfio.checkpoint.dtypes import STORED, Array, bytes_of, resolve
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.pieces import Fill, Parts, check, is_plain, tasks_for
-from tfio.checkpoint.schedule import Ahead, run_tasks
+from tfio.checkpoint.schedule import Ahead, Task, run_tasks
 from tfio.checkpoint.table import Piece, Table, TensorInfo
 from tfio.errors import DataLossError
 
@@ -28,6 +29,31 @@ def load(
     ahead: Ahead | None = None,
 ) -> dict[str, Array]:
     """New, writable, C-ordered arrays. All checksums of the tensors and of `spans` are verified."""
+    return resolved(load_stored(files, tensors, spans, ahead))
+
+
+def resolved(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Replaces stand-in dtypes, in place."""
+    for name, array in arrays.items():
+        if array.dtype.names:
+            arrays[name] = array.view(resolve(array.dtype))
+    return arrays
+
+
+def load_stored(
+    files: Files, tensors: Iterable[TensorInfo], spans: Spans = (), ahead: Ahead | None = None
+) -> dict[str, Array]:
+    """Like `load`, but stand-in dtypes stay."""
+    tensors = list(tensors)
+    with collector_paused(len(tensors) > _GROUP_TENSORS):
+        arrays, tasks = _plan(tensors)
+    if checks := [task for name, span in spans for task in Parts(name, span, None).tasks()]:
+        tasks = sorted(tasks + checks, key=lambda task: (task.file.url, task.offset))
+    run_tasks(files, tasks, ahead)
+    return arrays
+
+
+def _plan(tensors: list[TensorInfo]) -> tuple[dict[str, Array], list[Task]]:
     arrays: dict[str, Array] = {}
     fills: list[Fill] = []
     for name, dtype, shape, pieces in tensors:
@@ -37,11 +63,7 @@ def load(
             out = array if box is None else array[(*(slice(r.start, r.stop) for r in box), ...)]
             fills.append(Fill(name, piece, out))
     fills.sort(key=lambda fill: (fill.piece.file.url, fill.piece.offset))
-    tasks = list(tasks_for(fills))
-    if checks := [task for name, span in spans for task in Parts(name, span, None).tasks()]:
-        tasks = sorted(tasks + checks, key=lambda task: (task.file.url, task.offset))
-    run_tasks(files, tasks, ahead)
-    return arrays
+    return arrays, list(tasks_for(fills))
 
 
 def in_stored_order(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
@@ -108,7 +130,7 @@ def verify(files: Files, table: Table, on_read: Callable[[int], None] | None = N
             if first.nbytes > _GROUP_BYTES and not any(piece.decode for piece in first.pieces):
                 load(files, (), [(first.name, piece) for piece in first.pieces], ahead)
             else:
-                load(files, group, (), ahead)
+                load_stored(files, group, (), ahead)
         except DataLossError as error:
             if len(group) == 1:
                 problems.append(str(error))
@@ -116,7 +138,7 @@ def verify(files: Files, table: Table, on_read: Callable[[int], None] | None = N
                 examine(group[: len(group) // 2], None)
                 examine(group[len(group) // 2 :], None)
 
-    spans = [TensorInfo(name, BY_NAME["uint8"], (span.size,), (span,)) for name, span in table.spans]
+    spans = [TensorInfo(name, STORED["uint8"], (span.size,), (span,)) for name, span in table.spans]
     everything = in_stored_order([*table.tensors.values(), *spans])
     with _reading_ahead(files, everything) as ahead:
         for group in _groups(everything):

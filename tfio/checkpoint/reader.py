@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tfio.checkpoint import loading
-from tfio.checkpoint.dtypes import IN_TORCH, Array, to_torch
+from tfio.checkpoint.dtypes import IN_TORCH, Array, resolve, to_torch
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.finding import find
 from tfio.checkpoint.formats.detect import read_table
@@ -118,8 +118,8 @@ class Checkpoint(Mapping[str, Array]):
     def load(self, names: Iterable[str] | None = None, *, framework: Framework = "numpy") -> dict[str, Any]:
         """Reads all tensors, or those named, in parallel. Those that torch has no dtype for stay arrays."""
         convert, tensors = _converter(framework), self._chosen(names)
-        arrays = loading.load(self._files, tensors, self._table.spans if names is None else ())
-        return {name: convert(array) for name, array in arrays.items()} if convert else arrays
+        arrays = loading.load_stored(self._files, tensors, self._table.spans if names is None else ())
+        return {name: convert(a) for name, a in arrays.items()} if convert else loading.resolved(arrays)
 
     def stream(
         self, names: Iterable[str] | None = None, *, framework: Framework = "numpy"
@@ -179,4 +179,4 @@ def _converter(framework: str) -> Callable[[Array], Any] | None:
     if framework != "torch":
         raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
     require("torch", "loading torch tensors")
-    return lambda array: to_torch(array) if array.dtype in IN_TORCH else array
+    return lambda array: to_torch(array) if array.dtype in IN_TORCH else array.view(resolve(array.dtype))

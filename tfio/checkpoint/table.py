@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tfio.checkpoint.checksums import Checksum
-from tfio.checkpoint.dtypes import STRING, Array, DType, name_of
+from tfio.checkpoint.dtypes import Array, DType, name_of, resolve
 from tfio.fs.entry import Entry
 from tfio.fs.source import Source
 
@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
 MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors library; about a million tensors.
+LARGE_HEADER_BYTES = 1 << 18
 MAX_RATIO = 1032  # The most that deflate can compress. No tensor may outgrow its stored bytes by more.
 
 
@@ -38,10 +39,15 @@ class Piece(NamedTuple):
 
 class TensorInfo(NamedTuple):
     name: str
-    dtype: DType
+    stored_dtype: DType
+    """The dtype, or its stand-in."""
     shape: Shape
     pieces: tuple[Piece, ...] = ()
     """They cover each element once."""
+
+    @property
+    def dtype(self) -> DType:
+        return resolve(self.stored_dtype)
 
     @property
     def size(self) -> int:
@@ -51,12 +57,12 @@ class TensorInfo(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size in memory; for strings, the stored size."""
-        if self.dtype == STRING:
+        if self.stored_dtype.hasobject:
             return sum(piece.size for piece in self.pieces)
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.stored_dtype.itemsize
 
     def __repr__(self) -> str:
-        return f"TensorInfo(name={self.name!r}, dtype={name_of(self.dtype)}, shape={self.shape})"
+        return f"TensorInfo(name={self.name!r}, dtype={name_of(self.stored_dtype)}, shape={self.shape})"
 
 
 @dataclass

@@ -126,7 +126,7 @@ def _describe_all(checkpoint: Checkpoint, tensors: list[TensorInfo], stats: bool
     from tfio.checkpoint.dtypes import name_of
 
     rows: list[dict[str, Any]] = [
-        {"name": t.name, "dtype": name_of(t.dtype), "shape": list(t.shape), "bytes": t.nbytes}
+        {"name": t.name, "dtype": name_of(t.stored_dtype), "shape": list(t.shape), "bytes": t.nbytes}
         for t in tensors
     ]
     if stats:

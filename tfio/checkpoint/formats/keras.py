@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfio.checkpoint.dtypes import BY_NAME, STRING, Array, DType
+from tfio.checkpoint.dtypes import STORED, STRING, Array, DType
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.archives import Archive, Window
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, damaged
@@ -103,9 +103,9 @@ def _dtype(dataset: Any) -> DType | None:
     if (
         stored.kind == "V" and not stored.names
     ):  # Keras keeps bfloat16 as bytes, and names it in an attribute.
-        named = BY_NAME.get(str(dataset.attrs.get("dtype")))
+        named = STORED.get(str(dataset.attrs.get("dtype")))
         return named if named is not None and named.itemsize == stored.itemsize else None
-    return BY_NAME.get(stored.name)
+    return STORED.get(stored.name)
 
 
 def _decode(name: str, whole: Piece, source: Source, _: Piece, out: Array) -> None:

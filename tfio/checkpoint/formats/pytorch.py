@@ -6,18 +6,19 @@ import math
 import zipfile
 from typing import Any
 
-from tfio.checkpoint.dtypes import BY_NAME, DType
+from tfio.checkpoint.collector import collector_paused
+from tfio.checkpoint.dtypes import STORED, DType
 from tfio.checkpoint.formats.archives import LOCAL_HEADER, Archive, Member
 from tfio.checkpoint.formats.diagnosis import damaged
 from tfio.checkpoint.formats.pickles import Call, PickleError, Reference, parse_pickle
 from tfio.checkpoint.formats.pytorch_tree import flatten
-from tfio.checkpoint.table import MAX_RATIO, Table, TensorInfo, strides_of, valid_shape
+from tfio.checkpoint.table import LARGE_HEADER_BYTES, MAX_RATIO, Table, TensorInfo, strides_of, valid_shape
 
 _ALIGNMENT = 64
 _ZIP64_FROM = 0xFFFFFFFF
 _FREE_EXPANSION_BYTES = 64 << 20
 _STORAGES = {
-    f"torch.{storage}Storage": BY_NAME[name]
+    f"torch.{storage}Storage": STORED[name]
     for storage, name in {
         "Bool": "bool",
         "Byte": "uint8",
@@ -41,12 +42,19 @@ def pickle_name(archive: Archive) -> str | None:
 
 
 def read_table(archive: Archive, pickled: str) -> Table:
-    folder = pickled.removesuffix("data.pkl")
     members = _members(archive, pickled)
     with archive.files.use(archive.file) as source:
         data = members[pickled].read(source)
-        order = members.get(f"{folder}byteorder")
+        order = members.get(pickled.removesuffix("data.pkl") + "byteorder")
         big_endian = order is not None and order.read(source) == b"big"
+    with collector_paused(len(data) > LARGE_HEADER_BYTES):
+        return _table(archive, members, pickled, data, big_endian)
+
+
+def _table(
+    archive: Archive, members: dict[str, Member], pickled: str, data: bytes, big_endian: bool
+) -> Table:
+    folder = pickled.removesuffix("data.pkl")
     table = Table("pytorch", files=[archive.file])
     verified = {pickled}
     try:
@@ -105,7 +113,7 @@ def _storage(name: str, call: Call) -> tuple[str, DType | str]:
         raise PickleError(f"{name!r} refers to no storage")
     if call.name.endswith("v3") and len(call.args) > 6:
         kind = getattr(call.args[6], "name", "unknown")
-        return parts[2], BY_NAME.get(kind.removeprefix("torch."), kind)
+        return parts[2], STORED.get(kind.removeprefix("torch."), kind)
     kind = getattr(parts[1], "name", "unknown")
     return parts[2], _STORAGES.get(kind, kind)
 

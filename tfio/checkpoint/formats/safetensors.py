@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.dtypes import FROM_SAFETENSORS, TO_SAFETENSORS, Array, bytes_of, name_of
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, HEAD_BYTES, damaged, impostor
-from tfio.checkpoint.table import MAX_HEADER_BYTES, Piece, Table, TensorInfo, valid_shape
+from tfio.checkpoint.table import LARGE_HEADER_BYTES, MAX_HEADER_BYTES, Piece, Table, TensorInfo, valid_shape
 from tfio.crc32c import crc32c
 from tfio.fs.entry import Entry
 
@@ -24,7 +25,12 @@ class Writable(Protocol):
 
 def read_table(files: Files, file: Entry) -> Table:
     """Reads the header alone, and checks it against the size of the file."""
-    header, data_start = _read_header(files, file)
+    text = _read_header(files, file)
+    with collector_paused(len(text) > LARGE_HEADER_BYTES):
+        return _table(file, parse_json(file, text, "its header"), 8 + len(text))
+
+
+def _table(file: Entry, header: dict[str, Any], data_start: int) -> Table:
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict):
         raise damaged(file, f"expected an object as {_METADATA}, found {metadata!r:.100}")
@@ -51,7 +57,7 @@ def read_table(files: Files, file: Entry) -> Table:
     return table
 
 
-def _read_header(files: Files, file: Entry) -> tuple[dict[str, Any], int]:
+def _read_header(files: Files, file: Entry) -> bytes:
     head = files.read(file, 0, HEAD_BYTES)
     size_bytes = int.from_bytes(head[:8], "little")
     if len(head) < 8 or size_bytes > min(MAX_HEADER_BYTES, file.size - 8):
@@ -63,7 +69,7 @@ def _read_header(files: Files, file: Entry) -> tuple[dict[str, Any], int]:
         else:
             problem += f"; {CUT_SHORT}"
         raise damaged(file, problem)
-    return parse_json(file, files.read(file, 8, size_bytes), "its header"), 8 + size_bytes
+    return files.read(file, 8, size_bytes)
 
 
 def parse_json(file: Entry, text: bytes, what: str) -> dict[str, Any]:
@@ -134,11 +140,12 @@ def _header(tensors: Sequence[TensorInfo], metadata: Mapping[str, str] | None) -
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     offset = 0
     for tensor in tensors:
-        name, code, end = tensor.name, TO_SAFETENSORS.get(tensor.dtype), offset + tensor.nbytes
-        if code is None:
+        name, end = tensor.name, offset + tensor.nbytes
+        if tensor.dtype not in TO_SAFETENSORS:
             raise ValueError(f"safetensors cannot hold {name!r}: it has no dtype {name_of(tensor.dtype)}")
         if name in header or name == _METADATA:
             raise ValueError(f"safetensors cannot hold {name!r}: the name is taken")
+        code = TO_SAFETENSORS[tensor.dtype]
         header[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

@@ -12,6 +12,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from tfio.checkpoint.checksums import Checksum, unmask
+from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.dtypes import FROM_TENSORFLOW, STRING, TO_TENSORFLOW, Array, DType
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats import leveldb
@@ -20,7 +21,7 @@ from tfio.checkpoint.formats.safetensors import Writable, write_elements
 from tfio.checkpoint.formats.shards import stat_shards
 from tfio.checkpoint.formats.tf_strings import decode_strings, encode_strings
 from tfio.checkpoint.protos import declare
-from tfio.checkpoint.table import Piece, Shape, Table, TensorInfo, valid_shape
+from tfio.checkpoint.table import LARGE_HEADER_BYTES, Piece, Shape, Table, TensorInfo, valid_shape
 from tfio.crc32c import mask
 from tfio.fs.entry import Entry
 
@@ -62,7 +63,9 @@ def read_table(files: Files, index: Entry) -> Table:
         cause = impostor(data[:HEAD_BYTES]) or f"its last bytes are not the format's mark; {CUT_SHORT}"
         raise damaged(index, f"not a TensorFlow checkpoint index: {cause}")
     try:
-        return _Index(files, index, leveldb.parse_table(data)).table()
+        parsed = _Index(files, index, leveldb.parse_table(data))
+        with collector_paused(len(data) > LARGE_HEADER_BYTES):
+            return parsed.table()
     except (leveldb.TableError, DecodeError) as error:
         raise damaged(index, f"the index is damaged: {error}") from None
 

@@ -6,6 +6,7 @@ import errno
 import io
 import mmap
 import os
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -84,6 +85,8 @@ class _RawAppender(io.RawIOBase):
         with self._lock:
             if os.getpid() != self._pid or not (self._tail.tell() or self._missing):
                 return
+            if sys.is_finalizing():  # A request would hang: the client's thread has been stopped.
+                raise OSError(errno.ECANCELED, "Not flushed before the process ended", self.name)
             # Not closed by hand: a client may still hold a view of it.
             mapped = self._tail.tell() and mmap.mmap(self._tail.fileno(), 0, access=mmap.ACCESS_READ)
             for races_left in reversed(range(_RACES)):

@@ -35,6 +35,14 @@ def with_folders(folder: str, files: Iterable[Entry]) -> list[Entry]:
     return entries
 
 
+def tree(backend: Backend, folder: str) -> list[Entry]:
+    """All the files and folders below a folder."""
+    if backend.flat or backend.is_link(folder):  # Only a recursive listing guards against a loop of links.
+        return with_folders(folder, retrying(lambda: backend.listing(folder, recursive=True)))
+    entries = retrying(lambda: backend.listing(folder, recursive=False))
+    return entries + [below for entry in entries if entry.is_dir for below in tree(backend, entry.url)]
+
+
 def matches(backend: Backend, folder: str, names: Sequence[str]) -> list[Entry]:
     """What lies at `names` below `folder`. A folder that is missing holds nothing."""
     name, *rest = names

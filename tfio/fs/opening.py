@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import io
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from tfio.fs.appender import open_appender
@@ -36,6 +37,53 @@ class TextWriter(io.TextIOWrapper):
         self.close() if kind is None else self.abort()
 
 
+class CompressedWriter(io.BufferedIOBase):
+    """A compressor that closes the writer beneath it, which then decides whether to publish."""
+
+    def __init__(self, compressor: IO[bytes], writer: Any) -> None:
+        self._compressor, self._writer = compressor, writer
+        self.name, self.mode = writer.name, writer.mode
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._writer.closed)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return self._compressor.write(data)
+
+    def tell(self) -> int:
+        return self._compressor.tell()
+
+    def flush(self) -> None:
+        if "a" in self.mode:  # Otherwise it would only cost compression.
+            self._compressor.flush()
+            self._writer.flush()
+
+    def close(self) -> None:
+        if not self.closed:
+            try:
+                self._compressor.close()
+            finally:
+                self._writer.close()
+
+    def abort(self) -> None:
+        with suppress(OSError, ValueError):
+            self._compressor.close()
+        self._writer.abort()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self.close() if kind is None else self.abort()
+
+    def _dealloc_warn(self, _: object) -> None:
+        self.__del__()
+
+    def __del__(self) -> None:
+        self.close()  # The writer sees that the collector is calling.
+
+
 def _kind_of(mode: str) -> str:
     letters = set(mode)
     kinds = letters & set("rwxa")
@@ -65,8 +113,12 @@ def open_file(
         binary = open_updater(storage, url, kind)
     else:
         binary = open_writer(storage, url, kind == "x")
-    if not text:
-        return binary  # type: ignore[no-any-return]
-    wrapper = (io.TextIOWrapper if reading else TextWriter)(binary, encoding, errors, newline)
+    return as_text(binary, mode, encoding, errors, newline) if text else binary
+
+
+def as_text(binary: Any, mode: str, encoding: str | None, errors: str | None, newline: str | None) -> IO[Any]:
+    kind = TextWriter if binary.writable() else io.TextIOWrapper
+    # An appender is flushed when the process exits, and has to have everything by then.
+    wrapper = kind(binary, encoding or "utf-8", errors, newline, write_through="a" in mode)
     wrapper.mode = mode  # type: ignore[misc]
     return wrapper

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import errno
+import logging
+import sys
 import threading
 from concurrent.futures import Future, wait
 
 from tfio.config import FetchSettings
 from tfio.fs.backends.upload import Upload
+from tfio.fs.entry import redact
 from tfio.fs.retry import retrying
-from tfio.fs.workers import PARTS
-from tfio_cache.process import reset_after_fork
+from tfio.fs.workers import PARTS, Workers
+from tfio_cache.process import finish_at_exit, reset_after_fork
+
+log = logging.getLogger("tfio.fs")
 
 _EVEN_PARTS = 5000
 _PARTS_PER_DOUBLING = 500
 _MOST_DOUBLINGS = 9
-_ABORT_WAIT_SECONDS = 0.3  # A part that arrives after the abort may be kept; but Ctrl-C must not wait long.
+_EXIT_WAIT_SECONDS = 0.6  # Time for a request or two, yet Ctrl-C ends a command within a second.
 
 
 def part_size(index: int, unit_bytes: int) -> int:
@@ -44,7 +50,47 @@ class _Budget:
             self._changed.notify_all()
 
 
+class _Unfinished:
+    """The uploads that have left something in a store. They are aborted when the process exits."""
+
+    def __init__(self) -> None:
+        self._workers = Workers("tfio-abort")
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._uploads: dict[Upload, Future[None] | None] = {}
+
+    def add(self, upload: Upload) -> None:
+        self._uploads[upload] = None
+        finish_at_exit(self)
+
+    def holds(self, upload: Upload) -> bool:
+        return self._uploads.get(upload, False) is None
+
+    def discard(self, upload: Upload) -> None:
+        self._uploads.pop(upload, None)
+
+    def abort(self, upload: Upload) -> Future[None]:
+        def attempt() -> None:
+            try:
+                upload.abort()
+            except Exception as error:
+                log.warning("%s: the unfinished upload could not be removed: %s", redact(upload.url), error)
+
+        future = self._uploads[upload] = self._workers.submit(attempt, 32)
+        future.add_done_callback(lambda _: self.discard(upload))
+        return future
+
+    def finish(self) -> None:
+        wait(
+            [future or self.abort(upload) for upload, future in list(self._uploads.items())],
+            _EXIT_WAIT_SECONDS,
+        )
+
+
 BUDGET = _Budget()
+_UNFINISHED = _Unfinished()
 
 
 class PartStream:
@@ -79,22 +125,37 @@ class PartStream:
     def commit(self) -> None:
         rest = memoryview(self._buffer)[: self._filled]
         if not self._index:
-            return retrying(lambda: self._upload.put(rest))
+            _UNFINISHED.add(self._upload)
+            retrying(lambda: self._upload.put(rest))
+            return _UNFINISHED.discard(self._upload)
         self._send(rest, None)
         for future, _ in self._sending:
             future.result()
         self._sending, self._buffer = [], bytearray()
         retrying(self._upload.commit)
+        _UNFINISHED.discard(self._upload)
 
-    def abort(self) -> None:
-        wait([future for future, _ in self._sending if not future.cancel()], _ABORT_WAIT_SECONDS)
+    def abort(self, *, patient: bool = True) -> None:
+        """Unless `patient`, it leaves the request to another thread."""
+        upload = self._upload
+        underway = [future for future, _ in self._sending if not future.cancel() and not future.done()]
         self._sending, self._buffer = [], bytearray()
-        self._upload.abort()
+        if _UNFINISHED.holds(upload) and not sys.is_finalizing():
+            aborted = _UNFINISHED.abort(upload)
+            for future in underway:  # A store may keep a part that arrives after the abort.
+                future.add_done_callback(lambda sent: sent.exception() or _UNFINISHED.abort(upload))
+            if patient:
+                aborted.result()
 
     def _send(self, data: memoryview, buffer: bytearray | None) -> None:
         upload, index, size = self._upload, self._index, len(data)
         if not index:
+            _UNFINISHED.add(upload)
             retrying(upload.start)
+        elif not _UNFINISHED.holds(upload):
+            raise OSError(
+                errno.ECANCELED, "The upload was aborted, as the process is exiting", redact(upload.url)
+            )
         self._index, self._filled = index + 1, 0
         if not upload.parallel:
             retrying(lambda: upload.send(index, data))

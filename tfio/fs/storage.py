@@ -7,11 +7,12 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tfio.config import Config, ConfigLike, UrlSettings, as_config
 from tfio.errors import FileChangedError
-from tfio.fs import globbing
+from tfio.fs import columns, globbing
 from tfio.fs.appender import open_appender
 from tfio.fs.backends import Backend, backend_for
 from tfio.fs.backends.upload import is_unfinished, os_error
@@ -30,6 +31,8 @@ from tfio_cache import Scan, Sink, StreamingFetch
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+_MOVES = 8
 
 
 class Storage:
@@ -85,22 +88,10 @@ class Storage:
     def tree(self, url: UrlLike) -> list[Entry]:
         """All the files and folders below a folder, by URL. Always fresh."""
         backend, canonical, _ = self.resolve(url)
-        entries = globbing.with_folders(canonical, self.listing(canonical, recursive=True))
-        if not backend.flat:
-            entries += self._empty_folders(canonical, {entry.url for entry in entries if entry.is_dir})
-        return sorted(entries, key=lambda entry: entry.url)
-
-    def _empty_folders(self, top: str, full: set[str]) -> list[Entry]:
-        backend, found, pending = self.resolve(top)[0], [], [top, *full]
-        while pending:
-            for entry in self.listing(pending.pop()):
-                if entry.is_dir and entry.url not in full and not backend.is_link(entry.url):
-                    found.append(entry)
-                    pending.append(entry.url)
-        return found
+        return self._listed(canonical, canonical, "", lambda: globbing.tree(backend, canonical), False)
 
     def glob(self, pattern: UrlLike, *, remembered: bool = False) -> list[Entry]:
-        """The files and folders that match, by URL; after a last slash, only folders. Fresh as `listing` is."""
+        """The files and folders that match, by URL; after a last slash, folders. Fresh like `listing`."""
         text = os.fspath(pattern).removeprefix("tfio::")
         backend, canonical, _ = self.resolve(text)
         if not backend.is_pattern(text):
@@ -110,6 +101,7 @@ class Storage:
                 return []
         folder, names = globbing.split_pattern(canonical)
         if canonical.startswith("/") and "://" not in text:
+            # The working folder's name is no pattern.
             written, names = globbing.split_pattern(text if "/" in text else f"./{text}")
             folder = normalize(written)[1]
         ask = functools.partial(globbing.matches, backend, folder, names)
@@ -131,7 +123,15 @@ class Storage:
 
     def source(self, file: UrlLike | Entry, *, fresh: bool = False, scan: Scan | None = None) -> Source:
         """Opens a file for positional reads. Given an entry, it makes no request until it is read."""
-        entry = file if isinstance(file, Entry) else self.stat(file, fresh=fresh)
+        if isinstance(file, Entry):
+            return self._source(file, fresh, scan)
+        for _ in range(_MOVES):
+            with suppress(FileChangedError):  # Replaced between the stat and the open.
+                return self._source(self.stat(file, fresh=fresh), fresh, scan)
+            fresh = True
+        return self._source(self.stat(file, fresh=True), True, scan)
+
+    def _source(self, entry: Entry, fresh: bool, scan: Scan | None) -> Source:
         if entry.is_dir:
             raise IsADirectoryError(errno.EISDIR, "Is a directory", entry.label)
         backend, canonical, settings = self.resolve(entry.url)
@@ -153,18 +153,20 @@ class Storage:
 
     def reader(self, file: UrlLike | Entry | Source) -> Reader:
         """A binary `io` object with adaptive read-ahead. It takes over a source that it is given."""
-        source = file if isinstance(file, Source) else self.source(file)
-        reopen = (
-            None if isinstance(file, Entry | Source) else functools.partial(self.source, file, fresh=True)
-        )
-        return Reader(RawReader(source, self.config.fetch.readahead, reopen), self)
+        raw = self._raw_reader(file, False)
+        columnar = isinstance(raw.source, CachedSource) and raw.name.endswith(columns.SUFFIXES)
+        return (columns.ParquetReader if columnar else Reader)(raw, self)
 
     def read_bytes(self, file: UrlLike | Entry, *, fresh: bool = False) -> bytes:
         """A whole file. Use `fresh` for manifests and state files."""
-        source = self.source(file, fresh=fresh)
-        reopen = None if isinstance(file, Entry) else functools.partial(self.source, file, fresh=True)
-        with RawReader(source, self.config.fetch.readahead, reopen) as raw:
+        with self._raw_reader(file, fresh) as raw:
             return raw.readall()
+
+    def _raw_reader(self, file: UrlLike | Entry | Source, fresh: bool) -> RawReader:
+        source = file if isinstance(file, Source) else self.source(file, fresh=fresh)
+        pinned = isinstance(file, Entry | Source)
+        reopen = None if pinned else functools.partial(self.source, file, fresh=True)  # type: ignore[arg-type]
+        return RawReader(source, self.config.fetch.readahead, reopen)
 
     def open(
         self,
@@ -220,9 +222,11 @@ class Storage:
         try:
             is_folder = not backend.is_link(canonical) and self.stat(canonical, fresh=True).is_dir
         except FileNotFoundError:
-            if missing_ok:
+            if not missing_ok:
+                raise
+            if not backend.flat:
                 return
-            raise
+            is_folder = True  # It may still hold unfinished uploads.
         if is_folder:
             self.forget(*retrying(lambda: backend.remove_tree(canonical)))
         else:

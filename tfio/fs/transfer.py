@@ -37,20 +37,39 @@ def below(folder: str, relative: str, *, flat: bool) -> str:
     return join(folder, relative)
 
 
-class Transfer:
-    """One command's copies. Each file arrives whole or not at all; none arrives after an interrupt."""
+def check_apart(source: Entry, target: str) -> None:
+    one, other = source.url, target
+    if one.startswith("/") and other.startswith("/"):
+        one, other = os.path.realpath(one), os.path.realpath(other)
+    if one.rstrip("/") == other.rstrip("/"):
+        raise OSError(errno.EINVAL, "The source and the target are the same", source.label)
+    if source.is_dir and other.startswith(join(one, "")):
+        raise OSError(errno.EINVAL, "A folder cannot go inside itself", source.label)
 
-    def __init__(self, storage: Storage, progress: Progress | None = None) -> None:
+
+def _copy_permissions(path: str, new: io.FileIO) -> None:
+    """As `cp` does: the source's, less what the umask took from the new file."""
+    allowed = os.fstat(new.fileno()).st_mode
+    with suppress(OSError):
+        os.fchmod(new.fileno(), os.stat(path).st_mode & (allowed | (allowed & 0o444) >> 2) & 0o777)
+
+
+class Transfer:
+    """One command's copies. Each file arrives whole or not at all, and the first failure stops the rest."""
+
+    def __init__(
+        self, storage: Storage, progress: Progress | None = None, *, exclusive: bool = False
+    ) -> None:
         self._storage = storage
         self._progress = progress or _silent
-        self._writing: set[RawWriter] = set()
+        self._exclusive = exclusive
         self._stopped = threading.Event()
 
     def plan(self, source: Entry, target: UrlLike) -> list[tuple[Entry, str]]:
         """Pairs a file, or all in a folder, with where it goes. Refuses what is unsafe, changing nothing."""
         storage = self._storage
         backend, canonical, _ = storage.resolve(target)
-        self._check_apart(source, canonical)
+        check_apart(source, canonical)
         if not source.is_dir:
             if os.fspath(target).endswith("/"):
                 raise os_error(errno.EISDIR, os.fspath(target))
@@ -62,42 +81,32 @@ class Transfer:
         pairs = [(entry, below(canonical, entry.url[top:], flat=backend.flat)) for entry in entries]
         return pairs if backend.flat and pairs else [(source, canonical), *pairs]
 
-    def _check_apart(self, source: Entry, target: str) -> None:
-        one, other = source.url, target
-        if one.startswith("/") and other.startswith("/"):
-            one, other = os.path.realpath(one), os.path.realpath(other)
-        if one.rstrip("/") == other.rstrip("/"):
-            raise OSError(errno.EINVAL, "The source and the target are the same", source.label)
-        if source.is_dir and other.startswith(join(one, "")):
-            raise OSError(errno.EINVAL, "A folder cannot go inside itself", source.label)
-
-    def run(self, pairs: Sequence[tuple[Entry, str]]) -> None:
+    def run(self, pairs: Sequence[tuple[Entry, str]], arrived: Callable[[], None] = lambda: None) -> None:
+        """`arrived` is called in this thread, once for each pair."""
         for entry, target in pairs:
             if entry.is_dir:
                 self._storage.makedirs(target)
+                arrived()
         files = [pair for pair in pairs if not pair[0].is_dir]
         try:
-            if len(files) == 1:
-                self._copy(files[0])
-            else:
-                for _ in FILES.map(self._copy, files, self._storage.config.fetch.connections):
-                    pass
+            for _ in FILES.map(self._copy, files, self._storage.config.fetch.connections):
+                arrived()
         except BaseException:
             self._stopped.set()
-            for raw in list(self._writing):
-                raw.abort()
             raise
 
     def _copy(self, pair: tuple[Entry, str]) -> None:
         (entry, target), storage = pair, self._storage
         backend = storage.resolve(target)[0]
-        if storage.resolve(entry.url)[0] is backend and retrying(lambda: backend.copy(entry, target)):
+        within = storage.resolve(entry.url)[0] is backend and not self._exclusive
+        if within and retrying(lambda: backend.copy(entry, target)):
             storage.forget(target)
             return self._progress(entry.size)
-        sink, _ = sink_for(storage, target, False)
+        sink, upload = sink_for(storage, target, self._exclusive)
         raw = RawWriter(target, "wb", sink, None, lambda: storage.forget(target))
-        self._writing.add(raw)
         try:
+            if within and upload.file and not os.path.exists(target):
+                _copy_permissions(entry.url, upload.file)
             for chunk in self._chunks(entry):
                 if self._stopped.is_set():
                     break
@@ -105,7 +114,6 @@ class Transfer:
             if not self._stopped.is_set():
                 raw.close()
         finally:
-            self._writing.discard(raw)
             raw.abort()
 
     def _chunks(self, entry: Entry) -> Iterator[memoryview]:
@@ -125,7 +133,7 @@ class Transfer:
         if backend is not other or backend.flat:
             return False
         entry = Entry(source, 0) if backend.is_link(source) else storage.stat(source, fresh=True)
-        self._check_apart(entry, canonical)
+        check_apart(entry, canonical)
         if not entry.is_dir and os.fspath(target).endswith("/"):
             raise os_error(errno.EISDIR, os.fspath(target))
         names = [""]
@@ -153,8 +161,12 @@ class Transfer:
         for entry in now:
             if (entry.url, entry.size, entry.signature) not in copied:
                 raise FileChangedError(f"{entry.label} was written during the move; nothing was removed")
-        with suppress(FileNotFoundError):
-            storage.remove_tree(source.url)
+        if source.is_dir and storage.resolve(source.url)[0].flat:
+            storage.remove_many(entry.url for entry in now)
+            with suppress(FileNotFoundError):
+                if storage.listing(source.url, recursive=True):
+                    return  # Written just now, and so not copied.
+        storage.remove_tree(source.url, missing_ok=True)
 
     def move(self, source: UrlLike, target: UrlLike) -> None:
         if not self.rename(os.fspath(source), target):

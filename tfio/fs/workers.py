@@ -52,6 +52,10 @@ class Workers:
 
     def map(self, function: Callable[[T], R], items: Iterable[T], most_threads: int) -> Iterator[R]:
         """Results in order. After a failure, jobs under way are waited for, unless it is an interrupt."""
+        items = list(items)
+        if len(items) == 1:
+            yield function(items[0])
+            return
         futures: deque[Future[R]] = deque()
         try:
             for item in items:

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,7 +29,7 @@ class Sink(Protocol):
 
     def commit(self) -> None: ...
 
-    def abort(self) -> None: ...
+    def abort(self, *, patient: bool = True) -> None: ...
 
 
 def bytes_of(data: ReadableBuffer) -> memoryview:
@@ -102,10 +103,11 @@ class RawWriter(io.RawIOBase):
     def _local(self) -> io.FileIO:
         if self._file is None:
             raise io.UnsupportedOperation(f"{self.name} is written as a stream; to seek, open it with 'w+b'")
-        self._check()
+        self.check()
         return self._file
 
-    def _check(self) -> Sink:
+    def check(self) -> Sink:
+        """Raises unless this process may still write."""
         if os.getpid() != self._pid:
             raise OSError(errno.EBADF, "Only the process that opened this file can write it", self.name)
         if self._failure is not None:
@@ -115,7 +117,7 @@ class RawWriter(io.RawIOBase):
         return self._sink
 
     def write(self, data: ReadableBuffer) -> int:
-        sink, view = self._check(), bytes_of(data)
+        sink, view = self.check(), bytes_of(data)
         try:
             sink.write(view)
         except BaseException as error:
@@ -142,13 +144,18 @@ class RawWriter(io.RawIOBase):
                 self.commit()
 
     def commit(self) -> None:
-        sink = self._check()
+        sink = self.check()
         try:
             sink.commit()
             self._sink = None
         finally:
             self._discard()
             self._published()
+
+    def commit_held(self) -> None:
+        """Unless it was aborted meanwhile."""
+        if self._sink is not None or self._failure is not None:
+            self.commit()
 
     def abort(self, reason: str | None = None) -> None:
         """Discards what was written, with a warning if there is a `reason`."""
@@ -160,15 +167,14 @@ class RawWriter(io.RawIOBase):
 
     def _discard(self) -> None:
         sink, self._sink = self._sink, None
-        if sink is None or os.getpid() != self._pid:
-            return
-        try:
-            sink.abort()
-        except Exception as error:
-            log.warning("%s: the unfinished upload could not be removed: %s", self.name, error)
+        if sink is not None and os.getpid() == self._pid:
+            # The collector may be running on the very thread that would make the request.
+            with suppress(OSError):
+                sink.abort(patient=not (isinstance(sys.exception(), KeyboardInterrupt) or _collecting()))
 
     def __del__(self) -> None:
-        self.abort("it was never closed")
+        if self._sink is not None:
+            self.abort("it was never closed")
 
 
 class _Guarded:
@@ -187,18 +193,28 @@ class _Guarded:
         if reason := self.raw.unintended():
             return self.raw.abort(reason)
         try:
+            self.raw.check()
             self.flush()
         except BaseException:
             self.abort()
             raise
         self.raw.close()
 
+    def commit(self) -> None:
+        """Publishes a file that fsspec opened in a transaction, or with `autocommit=False`."""
+        self.close()
+        self.raw.commit_held()
+
+    def discard(self) -> None:
+        """fsspec's name for `abort`."""
+        self.abort()
+
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self.close() if kind is None else self.abort()
 
     def _dealloc_warn(self, _: object) -> None:
         """io's text and buffered wrappers call this when they are collected, just before `close`."""
-        self.raw.abort("it was never closed")
+        self.__del__()
 
     def __del__(self) -> None:
         if not self.raw.closed:

@@ -31,7 +31,7 @@ class _FileSink:
     def commit(self) -> None:
         self._upload.commit()
 
-    def abort(self) -> None:
+    def abort(self, *, patient: bool = True) -> None:
         self._upload.abort()
 
 
@@ -52,9 +52,9 @@ class _Spool:
             pour(self.file, self._sink)
         self._sink.commit()
 
-    def abort(self) -> None:
+    def abort(self, *, patient: bool = True) -> None:
         self.file.close()
-        self._sink.abort()
+        self._sink.abort(patient=patient)
 
 
 def pour(file: io.RawIOBase | io.BufferedIOBase, sink: Sink) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import errno
+import hashlib
+from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tfio.errors import FileChangedError
+from isal.isal_zlib import crc32
+
 from tfio.fs.backends.base import changed
 from tfio.fs.backends.upload import Upload, os_error
+from tfio.fs.backends.wire import WIRE_ERRORS
 from tfio.fs.entry import Entry
 from tfio.fs.retry import TransientError, retrying
 from tfio.fs.workers import PARTS
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 
 LEAST_PART_BYTES = 5 << 20
 COPY_PART_BYTES = 512 << 20
+_SLICE_BYTES = 512 << 10
 _TOKEN = "tfio-write"
 
 
@@ -57,14 +62,57 @@ class S3Upload(Upload):
 
     def put(self, data: memoryview) -> None:
         headers = self._marked() if self._condition else self.headers
-        self._publish(lambda: self._call("put_object", Body=bytes(data), **headers, **self._condition))
+
+        def through_s3fs() -> Any:
+            return self._call("put_object", Body=bytes(data), **headers, **self._condition)
+
+        if self.headers or self._replacing or self._backend.fs.s3_additional_kwargs:
+            return self._publish(through_s3fs)
+        exclusive = {"If-None-Match": "*", f"x-amz-meta-{_TOKEN}": self.token} if self.exclusive else {}
+        self._publish(lambda: self._put(data, exclusive, {}, through_s3fs))
 
     def start(self) -> None:
         self._id = self._call("create_multipart_upload", **self._marked())["UploadId"]
 
     def send(self, index: int, data: memoryview) -> None:
-        reply = self._call("upload_part", UploadId=self._id, PartNumber=index + 1, Body=bytes(data))
-        self._etags[index] = reply["ETag"]
+        def through_s3fs() -> Any:
+            return self._call("upload_part", UploadId=self._id, PartNumber=index + 1, Body=bytes(data))
+
+        query = {"partNumber": str(index + 1), "uploadId": str(self._id)}
+        self._etags[index] = self._put(data, {}, query, through_s3fs)
+
+    def _put(
+        self,
+        data: memoryview,
+        headers: dict[str, str],
+        query: dict[str, str],
+        through_s3fs: Callable[[], Any],
+    ) -> str:
+        """Sends the buffer itself from this thread; s3fs would copy and hash it on its one event loop."""
+        backend, status = self._backend, None
+        bucket, key, _ = backend.split(self.url)
+        if backend.direct_uploads and backend.direct_s3.knows(bucket):
+            headers = {**headers, "Content-Length": str(len(data)), **self._checksum(data)}
+            # In slices, since a socket's time limit applies to each call.
+            body: Any = (data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES))
+            with (
+                suppress(*WIRE_ERRORS),
+                backend.direct_s3.request("PUT", bucket, key, headers, query, body) as reply,
+            ):
+                status = reply.status
+                if status == 200 and reply.headers["ETag"]:
+                    return reply.headers["ETag"]
+        etag: str = through_s3fs().get("ETag", "")
+        if status is not None and (status < 408 or status in (411, 501)):
+            backend.direct_uploads = False
+        return etag
+
+    def _checksum(self, data: memoryview) -> dict[str, str]:
+        """Users turn botocore's checksums off for stores that know only MD5."""
+        config = self._backend.fs.s3.meta.config
+        if getattr(config, "request_checksum_calculation", None) == "when_supported":
+            return {"x-amz-checksum-crc32": b64encode(crc32(data).to_bytes(4, "big")).decode()}
+        return {"Content-MD5": b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
     def copy_parts(self, entry: Entry) -> int:
         """Makes a file in the store the first parts, without downloading it. Says how many they are."""
@@ -102,7 +150,7 @@ class S3Upload(Upload):
 
     def _is_published(self) -> bool:
         """A retry is refused if the first try worked."""
-        with suppress(FileNotFoundError, PermissionError, FileChangedError):
+        with suppress(FileNotFoundError, PermissionError):
             metadata = self._call("head_object").get("Metadata", {})
             return self.token in (value for name, value in metadata.items() if name.lower() == _TOKEN)
         return False

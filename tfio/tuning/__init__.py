@@ -1,0 +1,1 @@
+"""Managing the cache by URL, and finding good settings from a trace of a job."""

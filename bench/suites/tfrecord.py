@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.harness import Bench, call, generated, timed, wake_memory
+from bench.harness import Bench, Result, call, generated, wake_memory
 
 Spec = dict[str, tuple[list[int] | None, str]]
 """Each feature's shape (None: any length) and type."""
@@ -61,8 +61,8 @@ class Case:
     batch_size: int = 256
     gzip: bool = False
 
-    def files(self) -> list[str]:
-        return sorted(map(str, generated(f"tfrecord-{self.name}", self.write).iterdir()))
+    def folder(self) -> Path:
+        return generated(f"tfrecord-{self.name}", self.write)
 
     def write(self, folder: Path) -> None:
         import numpy as np
@@ -83,20 +83,21 @@ class Case:
                     writer.write(record)
 
 
-def our_dataset(case: Case, files: list[str]) -> Iterable[Any]:
+def our_dataset(case: Case) -> Iterable[Any]:
     import tfio
 
     features = {
         name: tfio.VarLen(dtype) if shape is None else tfio.FixedLen(shape, dtype)
         for name, (shape, dtype) in case.spec.items()
     }
-    return tfio.Dataset(str(Path(files[0]).parent), features=features, batch_size=case.batch_size)
+    return tfio.Dataset(case.folder(), features=features, batch_size=case.batch_size)
 
 
-def their_datasets(case: Case, files: list[str]) -> dict[str, Callable[[], Any]]:
+def their_datasets(case: Case) -> dict[str, Callable[[], Any]]:
     """tf.data may give the records in any order, and its batches are not converted to NumPy."""
     import tensorflow as tf
 
+    files = sorted(map(str, case.folder().iterdir()))
     auto = tf.data.AUTOTUNE
     types = {"int64": tf.int64, "float32": tf.float32, "bytes": tf.string}
     features = {
@@ -147,16 +148,23 @@ def rate(case: Case, dataset: Iterable[Any]) -> float:
     return passes * total / seconds / 1e3
 
 
-def ours(case: Case, files: list[str]) -> float:
-    return rate(case, our_dataset(case, files))
+def ours(cases: list[Case]) -> list[float]:
+    return [rate(case, our_dataset(case)) for case in cases]
 
 
-def theirs(case: Case, files: list[str]) -> float:
-    return max(rate(case, make()) for make in their_datasets(case, files).values())
+def theirs(cases: list[Case]) -> list[float]:
+    return [max(rate(case, make()) for make in their_datasets(case).values()) for case in cases]
 
 
-def first_batch(who: str, case: Case, files: list[str]) -> None:
-    next(iter(our_dataset(case, files) if who == "tfio" else their_datasets(case, files)["parallel parse"]()))
+def first_batch(who: str, case: Case) -> float:
+    """The time of day at which it came, so that the exit is not counted."""
+    next(iter(our_dataset(case) if who == "tfio" else their_datasets(case)["parallel parse"]()))
+    return time.time()
+
+
+def seconds_to_first_batch(who: str) -> float:
+    began = time.time()
+    return call(first_batch, who, FORTY_SCALARS) - began
 
 
 FORTY_SCALARS = Case("scalars", SCALARS, scalars, 8, 32_768)
@@ -173,18 +181,17 @@ ROWS = {
 
 
 def run(bench: Bench) -> None:
-    for title, (case, bar) in ROWS.items():
-        if bench.wants(work := f"TFRecord batches: {title}"):
-            files = case.files()
-            contenders = {"tfio": ours, "tf.data": theirs}
-            measures = {name: functools.partial(call, f, case, files) for name, f in contenders.items()}
-            bench.compare(work, "thousand records/s", measures, bar=bar)
+    rows = {work: row for title, row in ROWS.items() if bench.wants(work := f"TFRecord batches: {title}")}
+    cases = [case for case, _ in rows.values()]
+    for case in cases:
+        case.folder()
+    # One process measures every row of a round, since importing TensorFlow takes as long as a row.
+    rounds = [(call(ours, cases), call(theirs, cases)) for _ in range(bench.rounds if cases else 0)]
+    for number, (work, (_, bar)) in enumerate(rows.items()):
+        samples = {who: [r[side][number] for r in rounds] for side, who in enumerate(["tfio", "tf.data"])}
+        bench.record(Result(work, "thousand records/s", samples, bar=bar))
 
     if bench.wants(work := "TFRecord: first batch in a new process, imports included"):
-        files = FORTY_SCALARS.files()
-        call(first_batch, "tfio", FORTY_SCALARS, files)  # Kernels compile once per install.
-        measures = {
-            who: lambda who=who: timed(lambda: call(first_batch, who, FORTY_SCALARS, files))
-            for who in ("tfio", "tf.data")
-        }
+        call(first_batch, "tfio", FORTY_SCALARS)  # Kernels compile once per install.
+        measures = {who: functools.partial(seconds_to_first_batch, who) for who in ("tfio", "tf.data")}
         bench.compare(work, "s", measures, better="lower", bar=1)

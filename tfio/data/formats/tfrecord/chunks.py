@@ -18,8 +18,8 @@ from tfio.data.formats.tfrecord.kernels.framing import (
     BAD_PAYLOAD,
     NEEDS_BYTES,
     frame,
-    join_payloads,
 )
+from tfio.data.formats.tfrecord.kernels.views import VIEW_BYTES, view_payloads
 from tfio.data.formats.tfrecord.layout import (
     FOOTER_BYTES,
     FRAME_BYTES,
@@ -31,7 +31,7 @@ from tfio.data.formats.tfrecord.layout import (
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
-CHUNK_BYTES = 4 << 20  # Large enough to hide the Python around each, small enough for the CPU's cache.
+CHUNK_BYTES = 8 << 20  # Large enough to hide the Python around each, small enough for the CPU's cache.
 CHUNK_RECORDS = 1 << 16
 
 
@@ -75,13 +75,11 @@ class Chunk:
 
     def to_batch(self) -> pa.RecordBatch:
         """The payloads, in the column "record"."""
-        offsets = self.bounds - self.bounds[0] - FRAME_BYTES * np.arange(len(self.bounds))
-        joined = allocate(int(offsets[-1]))
-        join_payloads(self.data, self.bounds, joined)
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-        return pa.RecordBatch.from_arrays(
-            [pa.Array.from_buffers(pa.large_binary(), len(self), buffers)], ["record"]
-        )
+        views = allocate(VIEW_BYTES * len(self))
+        view_payloads(self.data, self.bounds, views)
+        buffers = [None, pa.py_buffer(views), pa.py_buffer(self.data)]
+        column = pa.Array.from_buffers(pa.binary_view(), len(self), buffers, 0)
+        return pa.RecordBatch.from_arrays([column], ["record"])
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ HEADER = struct.Struct("<QI")
 HEADER_BYTES = HEADER.size
 FOOTER_BYTES = 4
 FRAME_BYTES = HEADER_BYTES + FOOTER_BYTES
-MAX_RECORD_BYTES = (2 << 30) - 1  # Also the limit on a protobuf message.
+MAX_RECORD_BYTES = 2_000_000_000  # Protobuf messages and Arrow's string views end just above, at 2 GiB.
 
 
 def header(size_bytes: int) -> bytes:

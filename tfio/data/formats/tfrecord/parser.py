@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +18,16 @@ from tfio.data.formats.tfrecord.chunks import Chunk
 from tfio.data.formats.tfrecord.encoding import encode_example, encode_value
 from tfio.data.formats.tfrecord.kernels import SLACK_BYTES
 from tfio.data.formats.tfrecord.kernels import columns as kernels
-from tfio.data.formats.tfrecord.kernels.columns import PRESENT, ROWS, STEPS, TEXT, VALUES, Columns, Integers
+from tfio.data.formats.tfrecord.kernels.columns import (
+    BUFFERS,
+    PRESENT,
+    ROWS,
+    STEPS,
+    VALUES,
+    Columns,
+    Integers,
+)
+from tfio.data.formats.tfrecord.kernels.views import VIEW_BYTES
 from tfio.data.formats.tfrecord.kernels.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST, MALFORMED
 from tfio.errors import DataLossError
 
@@ -25,7 +35,8 @@ MAX_UNDECLARED_FEATURES = 1 << 16
 
 _KINDS = {"bytes": BYTES_LIST, "float32": FLOAT_LIST, "int64": INT64_LIST}
 _DTYPES = {kind: dtype for dtype, kind in _KINDS.items()}
-_TYPES = {"bytes": pa.large_binary(), "float32": pa.float32(), "int64": pa.int64()}
+_TYPES = {"bytes": pa.binary_view(), "float32": pa.float32(), "int64": pa.int64()}
+_WIDTHS = {"bytes": VIEW_BYTES, "float32": 4, "int64": 8}
 _SEED = secrets.randbits(63)  # So that no file can be made whose names all collide in a hash table.
 _SPARE_BYTES = 64
 
@@ -58,16 +69,15 @@ class Parser:
         layout = self._layout
         sequence, variable = layout["key"] & 1 == 1, layout["size"] == kernels.VARIABLE
         # Bytes per row in the buffers whose size is known beforehand.
-        self._per_row = np.zeros((len(columns), kernels.BUFFERS))
+        self._per_row = np.zeros((len(columns), BUFFERS))
         self._per_row[:, PRESENT] = nullable / 8
         self._per_row[:, ROWS] = 8 * sequence
         self._per_row[:, STEPS] = 8 * (variable & ~sequence)
-        widths = np.where(layout["kind"] == FLOAT_LIST, 4, 8)
+        widths = np.array([_WIDTHS[column.feature.dtype] for column in self._columns])
         self._per_row[:, VALUES] = widths * layout["size"] * ~(variable | sequence)
         self._grows = np.zeros(self._per_row.shape, bool)
         self._grows[:, STEPS] = variable & sequence
         self._grows[:, VALUES] = variable | sequence
-        self._grows[:, TEXT] = layout["kind"] == BYTES_LIST
         needed = self._grows | (self._per_row > 0)
         needed[:, VALUES] = True
         self._needed = np.flatnonzero(needed)
@@ -119,26 +129,28 @@ class Parser:
             record += 1
         kernels.measure(layout, row)
         self._per_byte = layout["used"] * self._grows * (1.125 / chunk_bytes)
-        return _with_gaps(self._batch(buffers, layout, row), skipped)
+        return _with_gaps(self._batch(chunk, buffers, layout, row), skipped)
 
-    def _batch(self, buffers: list[pa.Buffer | None], layout: Columns, rows: int) -> pa.RecordBatch:
+    def _batch(
+        self, chunk: Chunk, buffers: list[pa.Buffer | None], layout: Columns, rows: int
+    ) -> pa.RecordBatch:
         arrays = []
         build = pa.Array.from_buffers
-        for number, used in enumerate(layout["used"][:, STEPS : VALUES + 1].tolist()):
+        strings = pa.py_buffer(chunk.data), pa.py_buffer(self._names)
+        for number, used in enumerate(layout["used"].tolist()):
             (_, feature, sequence), types = self._columns[number], self._types[number]
-            present, row_offsets, step_offsets, values, text = buffers[5 * number : 5 * number + 5]
-            steps = used[0] // 8 - 1
-            if text is None:
-                array = build(types[0], used[1] // types[0].byte_width, [None, values], 0)
-            else:
-                array = build(types[0], used[1] // 8 - 1, [None, values, text], 0)
+            present, row_offsets, step_offsets, values = buffers[BUFFERS * number : BUFFERS * (number + 1)]
+            steps, count = used[STEPS] // 8 - 1, used[VALUES] // _WIDTHS[feature.dtype]
+            array = build(
+                types[0], count, [None, values, *strings] if feature.dtype == "bytes" else [None, values], 0
+            )
             if isinstance(feature, VarLen):
                 array = build(
                     types[1], steps, [None if sequence else present, step_offsets], children=[array]
                 )
             elif feature.shape:
                 for depth, kind in enumerate(types[1 : len(feature.shape) + 1], 1):
-                    count = steps * int(np.prod(feature.shape[:-depth]))
+                    count = steps * math.prod(feature.shape[:-depth])
                     array = build(kind, count, [None], 0, children=[array])
             if sequence:
                 array = build(types[-1], rows, [present, row_offsets], children=[array])
@@ -251,7 +263,7 @@ def _resize(buffers: list[pa.Buffer | None], layout: Columns, chosen: Integers, 
             memoryview(buffer)[: old.size] = memoryview(old)
         buffers[number] = buffer
         addresses.append(buffer.address)
-    places = np.divmod(chosen, kernels.BUFFERS)
+    places = np.divmod(chosen, BUFFERS)
     layout["address"][places], layout["room"][places] = addresses, chosen_sizes
 
 

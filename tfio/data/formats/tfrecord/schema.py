@@ -6,14 +6,13 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 
 from tfio.data.features import FixedLen, VarLen
 from tfio.data.formats.tfrecord.format import TFRecord
 from tfio.fs.source import Source
 
-_DTYPES = {pa.large_binary(): "bytes", pa.float32(): "float32", pa.int64(): "int64"}
+_DTYPES = {pa.binary_view(): "bytes", pa.float32(): "float32", pa.int64(): "int64"}
 
 
 @dataclass
@@ -33,9 +32,9 @@ def infer_features(sources: Iterable[Source], limit: int = 1000) -> str:
             sequence = pa.types.is_large_list(column.type.value_type)
             entry = seen.setdefault((sequence, name), _Seen())
             entry.records += len(column) - column.null_count
-            steps = column.flatten() if sequence else column.drop_null()
+            steps = column.flatten() if sequence else column
             entry.dtypes.add(_DTYPES[steps.type.value_type])
-            entry.sizes.update(np.unique(np.diff(steps.offsets.to_numpy())).tolist())
+            entry.sizes.update(steps.value_lengths().drop_null().unique().to_pylist())
     lines: dict[bool, str] = {False: "", True: ""}
     for (sequence, name), entry in sorted(seen.items()):
         lines[sequence] += f"    {json.dumps(name)}: {_suggest(entry, total, sequence)}\n"

@@ -36,6 +36,7 @@ from tfio.data.formats.tfrecord.kernels.wire import (
     field,
     read_feature,
     short_varint,
+    simple_kind,
 )
 from tfio.data.formats.tfrecord.layout import FOOTER_BYTES, HEADER_BYTES
 
@@ -46,9 +47,8 @@ VARIABLE = -1
 PRESENT = 0  # A bit for each row; only where features are not declared.
 ROWS = 1  # Offsets from rows to steps; only for sequences.
 STEPS = 2  # Offsets from steps to values; only if the size is VARIABLE.
-VALUES = 3  # The numbers, or offsets from values to TEXT.
-TEXT = 4
-BUFFERS = 5
+VALUES = 3  # Numbers, or views of strings in the records (buffer 0) or in the defaults (buffer 1).
+BUFFERS = 4
 
 COLUMN = np.dtype(
     [
@@ -166,46 +166,44 @@ def locate(
     return DONE, known
 
 
-@kernel(_COLUMN, I64)
+@kernel(I64, inline=True)
+def _width_bits(kind: int) -> int:
+    """The logarithm of one value's size in bytes."""
+    return 4 if kind == BYTES_LIST else 2 if kind == FLOAT_LIST else 3
+
+
+@kernel(_COLUMN, I64, inline=True)
 def _rewind(column: Any, row: int) -> None:
     """Sets `used` to what the rows before this one fill. It drops whatever a failed record left."""
-    rows, steps, values = _buffer(column, ROWS), _buffer(column, STEPS), _buffer(column, VALUES)
-    step = load64(rows, 8 * row) if column.key & 1 else row
-    count = load64(steps, 8 * step) if column.size == VARIABLE else step * column.size
-    used = column.used
-    used[STEPS], used[TEXT] = 8 * step + 8, 0
-    used[VALUES] = 4 * count if column.kind == FLOAT_LIST else 8 * count
-    if column.kind == BYTES_LIST:
-        used[VALUES], used[TEXT] = 8 * count + 8, load64(values, 8 * count)
+    step = load64(_buffer(column, ROWS), 8 * row) if column.key & 1 else row
+    count = load64(_buffer(column, STEPS), 8 * step) if column.size == VARIABLE else step * column.size
+    column.used[STEPS], column.used[VALUES] = 8 * step + 8, count << _width_bits(column.kind)
 
 
 @kernel(BYTES, I64, I64, I64, _COLUMN, BYTES)
 def _append_step(data: Bytes, start: int, stop: int, holder: int, column: Any, names: Bytes) -> int:
     """Appends the Feature in the fields tagged `holder`, or else the default. Sets `found` to its kind."""
-    steps, values, text = _buffer(column, STEPS), _buffer(column, VALUES), _buffer(column, TEXT)
-    used = column.used
-    first, first_text = used[VALUES], used[TEXT]
-    kind, last, last_text = read_feature(
-        data, start, stop, holder, column.kind, values, first, text, first_text
-    )
+    steps, values, used = _buffer(column, STEPS), _buffer(column, VALUES), column.used
+    first = used[VALUES]
+    kind, last = NO_KIND, first
+    if stop:
+        kind, last = read_feature(data, start, stop, holder, column.kind, values, first, 0)
     if kind == NO_KIND and column.size != VARIABLE:
         start, stop = column.default_start, column.default_stop
-        kind, last, last_text = read_feature(
-            names, start, stop, FIELD_2, column.kind, values, first, text, first_text
-        )
+        kind, last = read_feature(names, start, stop, FIELD_2, column.kind, values, first, 1)
         if kind == NO_KIND:
             return MISSING
     column.found = kind
     if kind != column.kind and kind != NO_KIND:
         return MALFORMED if kind == MALFORMED else WRONG_KIND
-    shift = 2 if column.kind == FLOAT_LIST else 3
+    bits = _width_bits(column.kind)
     if column.size == VARIABLE:
         if used[STEPS] + 8 <= len(steps):
-            store64(steps, used[STEPS], (last >> shift) - (column.kind == BYTES_LIST))
-    elif (last - first) >> shift != column.size:
-        column.found = (last - first) >> shift
+            store64(steps, used[STEPS], last >> bits)
+    elif (last - first) >> bits != column.size:
+        column.found = (last - first) >> bits
         return WRONG_SIZE
-    used[STEPS], used[VALUES], used[TEXT] = used[STEPS] + 8, last, last_text
+    used[STEPS], used[VALUES] = used[STEPS] + 8, last
     return DONE
 
 
@@ -235,13 +233,7 @@ def _append_row(data: Bytes, at: int, end: int, column: Any, names: Bytes) -> in
 def _append_number(data: Bytes, start: int, stop: int, column: Any, row: int) -> bool:
     """The short way for the commonest feature, one packed number. False if it is anything else."""
     size = stop - start - 6
-    if not 0 < size <= 8 or column.key & 1:
-        return False
-    lengths = size * 0x010001000100 + 0x000002000400
-    if (
-        load64(data, start) & 0xFFFFFFFFFFFF
-        != lengths | FIELD_1 << 32 | column.kind << 19 | 2 << 16 | FIELD_2
-    ):
+    if not 0 < size <= 8 or column.key & 1 or simple_kind(data, start, stop) != column.kind:
         return False
     count, values, steps = row, _buffer(column, VALUES), _buffer(column, STEPS)
     if column.size == VARIABLE:
@@ -278,7 +270,7 @@ def parse(
     for column in columns:
         column.start = column.stop = 0
         if row == 0:
-            for offsets in range(ROWS, TEXT):
+            for offsets in range(ROWS, VALUES):
                 if column.room[offsets] >= 8:
                     store64(_buffer(column, offsets), 0, 0)
     while record + 1 < len(bounds):
@@ -304,7 +296,7 @@ def parse(
                 used, room = column.used, column.room
                 if column.key & 1:
                     store64(_buffer(column, ROWS), 8 * row + 8, (used[STEPS] >> 3) - 1)
-                if used[VALUES] > room[VALUES] or used[TEXT] > room[TEXT] or 0 < room[STEPS] < used[STEPS]:
+                if used[VALUES] > room[VALUES] or 0 < room[STEPS] < used[STEPS]:
                     outcome = NO_ROOM  # The rest of the record still runs, to learn what all columns need.
                 present = column.found != NO_KIND
             if column.room[PRESENT]:
@@ -343,7 +335,7 @@ def survey(data: Bytes, bounds: Integers, columns: Any, table: Integers, seed: i
             column = columns[number]
             start, stop = column.start, column.stop
             column.start = column.stop = 0
-            if not stop:
+            if not stop or (column.kind == simple_kind(data, start, stop) != NO_KIND and not column.key & 1):
                 continue
             kind, column.kind = column.kind, NO_KIND  # So that any kind is reported, and nothing decoded.
             found = column.found if _append_row(data, start, stop, column, data) == WRONG_KIND else kind

@@ -10,7 +10,6 @@ from tfio.data.formats.stream import Bytes
 from tfio.data.formats.tfrecord.kernels.jit import BYTES, I64, kernel
 from tfio.data.formats.tfrecord.kernels.machine import (
     CRC_INSTRUCTION,
-    copy,
     crc_instruction,
     load32,
     load64,
@@ -109,12 +108,3 @@ def frame(data: Bytes, at: int, end: int, bounds: npt.NDArray[np.int64]) -> tupl
             return count, BAD_PAYLOAD
         at = footer + FOOTER_BYTES
         count += 1
-
-
-@kernel(BYTES, I64[::1], BYTES, exported=True)
-def join_payloads(data: Bytes, bounds: npt.NDArray[np.int64], out: Bytes) -> None:
-    done = 0
-    for record in range(len(bounds) - 1):
-        size = bounds[record + 1] - bounds[record] - FRAME_BYTES
-        copy(out, done, data, bounds[record] + HEADER_BYTES, size)
-        done += size

@@ -17,6 +17,7 @@ from tfio.data.formats.tfrecord.kernels.machine import (
     trailing_zeros,
     varint_ends,
 )
+from tfio.data.formats.tfrecord.kernels.views import VIEW_BYTES, store_view
 
 NO_KIND, BYTES_LIST, FLOAT_LIST, INT64_LIST = range(4)  # The field numbers in Feature.
 MALFORMED = -1
@@ -109,67 +110,60 @@ def _varints(data: Bytes, at: int, end: int, out: Bytes, used: int) -> int:
     return used if at == end else MALFORMED
 
 
-@kernel(BYTES, I64, I64, I64, BYTES, I64, BYTES, I64, inline=True)
-def _read_list(
-    data: Bytes, at: int, end: int, kind: int, values: Bytes, used: int, text: Bytes, text_used: int
-) -> tuple[int, int]:
-    while at < end:
+@kernel(BYTES, I64, I64, I64, BYTES, I64, I64, inline=True)
+def _read_list(data: Bytes, at: int, end: int, kind: int, out: Bytes, used: int, data_number: int) -> int:
+    while at < end and used != MALFORMED:
         tag, start, at = field(data, at, end)
         size = at - start
         if tag == MALFORMED:
-            return MALFORMED, 0
+            return MALFORMED
         if kind == INT64_LIST and tag in (FIELD_1, 8 | _VARINT):
-            used = _varints(data, start, at, values, used)
-            if used == MALFORMED:
-                return MALFORMED, 0
+            used = _varints(data, start, at, out, used)
         elif kind == FLOAT_LIST and tag in (FIELD_1, 8 | _FIXED32):
             if size & 3:
-                return MALFORMED, 0
-            if used + size <= len(values):
-                copy(values, used, data, start, size)
+                return MALFORMED
+            if used + size <= len(out):
+                copy(out, used, data, start, size)
             used += size
         elif kind == BYTES_LIST and tag == FIELD_1:
-            if text_used + size <= len(text):
-                copy(text, text_used, data, start, size)
-            text_used += size
-            if used + 8 <= len(values):
-                store64(values, used, text_used)
-            used += 8
-    return used, text_used
+            if used + VIEW_BYTES <= len(out):
+                store_view(out, used, data, start, size, data_number)
+            used += VIEW_BYTES
+    return used
 
 
-@kernel(BYTES, I64, I64, I64, I64, BYTES, I64, BYTES, I64)
+@kernel(BYTES, I64, I64, I64, I64, BYTES, I64, I64)
 def read_feature(
-    data: Bytes,
-    at: int,
-    end: int,
-    holder: int,
-    wanted: int,
-    values: Bytes,
-    first: int,
-    text: Bytes,
-    first_text: int,
-) -> tuple[int, int, int]:
+    data: Bytes, at: int, end: int, holder: int, wanted: int, out: Bytes, first: int, data_number: int
+) -> tuple[int, int]:
     """Reads the Feature that the fields tagged `holder` make together, merging them as protobuf does.
 
-    If it has the `wanted` kind, its numbers go to `values` from byte `first` on; or its strings to `text`,
-    and their end offsets to `values`. Returns its kind, or MALFORMED, and the bytes then used in both.
+    If it has the `wanted` kind, its numbers, or views of its strings, go to `out` from byte `first` on.
+    Returns its kind, or MALFORMED, and the bytes then used.
     """
-    kind, used, text_used = NO_KIND, first, first_text
+    kind, used = NO_KIND, first
     while at < end:
         tag, inner, at = field(data, at, end)
         if tag == MALFORMED:
-            return MALFORMED, 0, 0
+            return MALFORMED, 0
         while tag == holder and inner < at:
             list_tag, start, inner = field(data, inner, at)
             if list_tag == MALFORMED:
-                return MALFORMED, 0, 0
+                return MALFORMED, 0
             if list_tag & 7 != _DELIMITED or list_tag >> 3 > INT64_LIST:
                 continue
             if list_tag >> 3 != kind:
-                kind, used, text_used = list_tag >> 3, first, first_text
+                kind, used = list_tag >> 3, first
             if kind == wanted:
-                used, text_used = _read_list(data, start, inner, kind, values, used, text, text_used)
+                used = _read_list(data, start, inner, kind, out, used, data_number)
                 if used == MALFORMED:
-                    return MALFORMED, 0, 0
-    return kind, used, text_used
+                    return MALFORMED, 0
+    return kind, used
+
+
+@kernel(BYTES, I64, I64, inline=True)
+def simple_kind(data: Bytes, start: int, stop: int) -> int:
+    """The kind of a map's value if it is short and its values are in one field, 6 bytes in; else NO_KIND."""
+    size, word = stop - start - 6, load64(data, start)
+    shape = size * 0x010001000100 + (FIELD_1 << 32 | 2 << 24 | _DELIMITED << 16 | 4 << 8 | FIELD_2)
+    return word >> 19 & 3 if 0 <= size < 124 and word & 0xFFFFFFE7FFFF == shape else NO_KIND

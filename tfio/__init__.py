@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from tfio.config import Config
     from tfio.data.dataset import Dataset
     from tfio.data.features import FixedLen, Ragged, VarLen
+    from tfio.data.formats.csv import Csv
+    from tfio.data.formats.files import Files
+    from tfio.data.formats.jsonl import JsonLines
+    from tfio.data.formats.lines import Lines
     from tfio.data.formats.tfrecord import TFRecord
     from tfio.data.formats.tokens import Tokens
     from tfio.data.mixing import mix
@@ -24,10 +28,14 @@ __all__ = [
     "CheckpointManager",
     "Config",
     "ConfigError",
+    "Csv",
     "DataLossError",
     "Dataset",
     "FileChangedError",
+    "Files",
     "FixedLen",
+    "JsonLines",
+    "Lines",
     "Ragged",
     "RecordWriter",
     "TFRecord",
@@ -46,8 +54,12 @@ __all__ = [
 _HOMES = {
     "CheckpointManager": "checkpoint.manager",
     "Config": "config",
+    "Csv": "data.formats.csv",
     "Dataset": "data.dataset",
+    "Files": "data.formats.files",
     "FixedLen": "data.features",
+    "JsonLines": "data.formats.jsonl",
+    "Lines": "data.formats.lines",
     "Ragged": "data.features",
     "RecordWriter": "data.records",
     "TFRecord": "data.formats.tfrecord",

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from tfio_cache.blockfile import BlockFile
+from tfio_cache.crew import CREW
 from tfio_cache.disk import DiskTier
 from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import MIB, Version, block_name
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _MIN_REQUEST_BYTES = MIB
 _MAX_REQUEST_BYTES = 4 * MIB
 _MAX_REQUEST_BLOCKS = 64  # Each holds a descriptor while it is written.
+_SHARED_COPY_BYTES = 3 * MIB  # Below this, waking a helper takes as long as the copy.
 PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
 
 
@@ -102,14 +104,7 @@ class CachedFile:
         if start + size <= self.block_size:
             self._copy(index, start, out[:size], index + 1)
         else:
-            stop = (offset + size - 1) // self.block_size + 1
-            done, ahead = 0, index
-            while done < size:
-                if self._flights and ahead < stop:
-                    ahead = self._request(max(ahead, index), stop)
-                part = min(self.block_size - start, size - done)
-                self._copy(index, start, out[done : done + part], stop)
-                done, index, start = done + part, index + 1, 0
+            self._copy_run(offset, out[:size])
         self._cache.counters.bytes_read += size
         return size
 
@@ -154,6 +149,35 @@ class CachedFile:
         self._cache.in_hand.discard_all(self._in_hand)
         DESCRIPTORS.discard_all(self._descriptors)
 
+    def _copy_run(self, offset: int, out: memoryview) -> None:
+        """Fills `out` from several blocks."""
+        size = self.block_size
+        first, stop = offset // size, (offset + len(out) - 1) // size + 1
+        disk = self._disk
+
+        def part(index: int) -> tuple[int, memoryview]:
+            at = index * size - offset
+            return max(0, -at), out[max(0, at) : at + size]
+
+        def from_disk(index: int) -> bool:
+            return (
+                disk is not None
+                and index not in self._flights
+                and self._copy_from_disk(disk, index, *part(index))
+            )
+
+        copied: set[int] = set()
+        if len(out) >= _SHARED_COPY_BYTES and disk and not self._flights:
+            copied = CREW.share(from_disk, range(first, stop))
+            self._cache.counters.disk_hits += len(copied - {self._visiting})
+            self._visiting = stop - 1 if stop - 1 in copied else self._visiting
+        ahead = first
+        for index in range(first, stop):
+            if index not in copied:
+                if self._flights and ahead < stop:
+                    ahead = self._request(max(ahead, index), stop)
+                self._copy(index, *part(index), stop)
+
     def _copy(self, index: int, start: int, out: memoryview, stop: int) -> None:
         """Fills `out` from one block. Should it be missing, the blocks up to `stop` are asked for too."""
         cache = self._cache
@@ -171,7 +195,7 @@ class CachedFile:
                     arriving = False
                 if block is not None and start + len(out) < len(block.data):
                     cache.in_hand.add(self._in_hand, index, block)
-            if block is None:
+            if block is None and index not in self._descriptors:
                 block = self._in_hand.get(index) or cache.memory.get((self.version, self._stamp, index))
                 if block is not None and self._expired(block):
                     block = None

@@ -44,10 +44,10 @@ class MemoryTier:
         return self._blocks.currsize + size_bytes <= self.limit_bytes
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._blocks
+        return key[0].filename in self._files and key in self._blocks
 
     def get(self, key: Key) -> MemoryBlock | None:
-        if key not in self._blocks:
+        if key[0].filename not in self._files:
             return None
         with self._lock:
             return self._blocks.get(key)

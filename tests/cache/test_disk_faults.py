@@ -260,3 +260,15 @@ def test_a_mutated_block_file_is_refused_or_right(tmp_path_factory, edits, cut):
         assert mutated != sound
     else:
         assert mutated == sound
+
+
+def test_a_long_read_shared_among_threads_mends_gaps_and_damage(tmp_path):
+    origin, cache = Origin(100 * BLOCK), make(tmp_path)
+    origin.check(cache)
+    origin.check(cache, 5, 99 * BLOCK)
+    assert (origin.fetched_bytes, cache.stats().disk_hits) == (100 * BLOCK, 100)
+    files = block_files(tmp_path)
+    files[30].unlink()
+    flip(files[70], 9)
+    origin.check(cache, 5, 100 * BLOCK)
+    assert origin.fetched_bytes == 102 * BLOCK

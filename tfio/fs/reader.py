@@ -81,12 +81,9 @@ class RawReader(io.RawIOBase):
         if size <= _BUFFER_BYTES:
             # The buffered reader is refilling, and will call again if it needs more. After a jump, give
             # it one checksummed page; and never fetch a block only to fill its buffer.
-            streak = self._ahead.streak_before(position)
             block_size = self.source.block_size
-            most = min(
-                PAGE_BYTES + 2 * streak - (position + 2 * streak) % PAGE_BYTES,
-                block_size - position % block_size,
-            )
+            reach = position + 2 * self._ahead.streak_before(position)
+            most = min(reach - reach % PAGE_BYTES + PAGE_BYTES - position, block_size - position % block_size)
             if most < size:
                 out, size = out.cast("B")[:most], most
         self._ahead.before_read(position, size)

@@ -101,6 +101,7 @@ class CachedSource(Source):
         super().__init__(entry)
         self.file = file
         self.block_size = file.block_size
+        self.readinto = file.readinto  # type: ignore[method-assign]  # One call less for each small read.
 
     def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
         return self.file.readinto(offset, buffer)

@@ -60,6 +60,7 @@ def _no_credentials(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("AZURE_", "GOOGLE_", "HF_TOKEN", "HF_ENDPOINT", "SSH_", "STORAGE_EMULATOR")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("FETCH_RAW_TOKEN_EXPIRY", "false")  # Or gcsfs asks Google about a dummy token.
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
 
 
@@ -115,10 +116,18 @@ def on_gcs(gcs_endpoint):
         except urllib.error.HTTPError as error:
             assert error.code == 404 and body is None
 
+    def put(key, data):
+        parts = [
+            (b"application/json", json.dumps({"name": key}).encode()),
+            (b"application/octet-stream", data),
+        ]
+        body = b"".join(b"--edge\r\nContent-Type: %s\r\n\r\n%s\r\n" % part for part in parts) + b"--edge--"
+        ask(f"/upload/storage/v1/b/{bucket}/o?uploadType=multipart", body, "multipart/related; boundary=edge")
+
     ask("/storage/v1/b", json.dumps({"name": bucket}).encode(), "application/json")
     return Place(
         f"gs://{bucket}",
-        lambda key, data: ask(f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(key)}", data),
+        put,
         lambda key: ask(f"/download/storage/v1/b/{bucket}/o/{quote(key, safe='')}?alt=media"),
         {"endpoint_url": gcs_endpoint, "token": "anon"},
     )

@@ -290,8 +290,7 @@ def test_copying_moving_and_removing(place):
     assert not storage.exists(place.at("e"))
 
 
-# The Hub has no empty folders, and the GCS emulator cannot remove a marker.
-@on(but=["nginx", "hub", "gcs"])
+@on(but=["nginx", "hub"])  # The Hub has no empty folders.
 def test_empty_folders(place):
     storage = place.storage
     place.put("f", b"x")

@@ -54,7 +54,7 @@ class GcsBackend(ObjectStore):
     def connect(self) -> AbstractFileSystem:
         # Not the package's default class, whose gRPC channels do not survive a fork.
         core = require("gcsfs.core", "gs://", extra="gcs")
-        with _authenticating("gs://"):
+        with _authenticating("gs://", self.options.get("token")):
             fs = core.GCSFileSystem(**{**self.options, "use_listings_cache": False}, skip_instance_cache=True)
         fs.web = Web({"client_kwargs": self.options.get("session_kwargs")}, self.connections)
         return owned(fs)
@@ -72,7 +72,7 @@ class GcsBackend(ObjectStore):
 
     def _signed(self, url: str, headers: Mapping[str, str]) -> dict[str, str]:
         fs = self.fs
-        with _authenticating(url):
+        with _authenticating(url, self.options.get("token")):
             signed: dict[str, str] = fs._get_headers(headers)
         return signed
 
@@ -188,7 +188,8 @@ class GcsBackend(ObjectStore):
 
     def copy(self, entry: Entry, url: str) -> bool:
         self.upload(url, exclusive=False)
-        path, page = f"{self._object(entry.url)}/rewriteTo/{self._object(url)}", {}
+        path = f"{self._object(entry.url)}/rewriteTo/{self._object(url)}"
+        page: dict[str, Any] = {}
         while not page.get("done"):
             query = {"sourceGeneration": _generation(entry), "rewriteToken": page.get("rewriteToken")}
             try:
@@ -241,7 +242,7 @@ class _GcsUpload(Upload):
         _checked(reply, self.url, *expected)
 
     def put(self, data: memoryview) -> None:
-        if self._condition is None:
+        if data and self._condition is None:  # Emulators refuse an empty one.
             self._post("media", headers=_BINARY, data=bytes(data))
         else:
             # If only the reply was lost, a new request would be refused; a session reports its success.
@@ -304,7 +305,7 @@ def _checked(reply: Reply, url: str, *expected: int) -> bytes:
     raise status_failure(reply.status, url, reason)
 
 
-def _authenticating(url: str) -> AbstractContextManager[None]:
+def _authenticating(url: str, token: object) -> AbstractContextManager[None]:
     def translate(error: Exception) -> OSError | None:
         from google.auth.exceptions import TransportError
 
@@ -312,7 +313,9 @@ def _authenticating(url: str) -> AbstractContextManager[None]:
             return TransientError(f"{redact(url)}: the server that renews credentials did not answer")
         if isinstance(error, TypeError):
             return None
-        # The message may quote the token.
-        return failure(errno.EACCES, url, f"gcsfs could not get credentials ({type(error).__name__})")
+        # Only gcsfs's own messages are known not to quote a key or a token.
+        why = str(error) if type(error) in (OSError, ValueError) else type(error).__name__
+        why = why.replace(token, "***") if isinstance(token, str) else why
+        return failure(errno.EACCES, url, f"gcsfs could not get credentials ({why})")
 
     return translating(translate)

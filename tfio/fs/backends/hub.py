@@ -108,7 +108,7 @@ class HubBackend(ObjectStore):
         return resolved
 
     def _is_hub(self, address: str) -> bool:
-        return address.startswith(self.fs.endpoint + "/")
+        return address.startswith(f"{self.fs.endpoint}/")
 
     def head(self, url: str) -> Entry:
         return self._resolve(url).entry
@@ -147,7 +147,8 @@ class HubBackend(ObjectStore):
         headers = byte_range(offset, size_bytes)
         if self._is_hub(known.address):  # The token goes nowhere else.
             headers |= self.api._build_hf_headers()
-        with self.fs.web.fetch(known.address, entry.url, headers) as reply:
+        web: Web = self.fs.web
+        with web.fetch(known.address, entry.url, headers) as reply:
             if reply.status == 416:
                 raise changed(entry)
             reply.check(200, 206)

@@ -43,7 +43,8 @@ def listing(site: Site, url: str, start: str, *, recursive: bool) -> list[Entry]
     """
     top, mark, query = url.partition("#")[0].partition("?")
     top, query = top.removesuffix("/") + "/", mark + query
-    urls, pending = [], [top]
+    urls: list[str] = []
+    pending = [top]
     while pending:
         folder = pending.pop()
         if folder.count("/") - top.count("/") > _DEEPEST:

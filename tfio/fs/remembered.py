@@ -63,9 +63,8 @@ def forget_stat(cache: Cache, url: str, origin: str) -> None:
 
 def forget_files(cache: Cache, urls: list[str]) -> None:
     """For files that were written or removed. A cache that cannot be changed fails no write."""
-    for url in urls:
-        with suppress(OSError):
-            cache.remove_file(url)
+    with suppress(OSError):
+        cache.remove_files(map(filename_of, urls))
     _forget_listings(cache, urls)
 
 

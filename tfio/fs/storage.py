@@ -53,6 +53,11 @@ class Storage:
         options = {**settings.storage_options, **self.storage_options}
         return backend_for(protocol, canonical, options, self.config.fetch.connections), canonical, settings
 
+    def is_cached(self, url: UrlLike) -> bool:
+        """Whether reads of this URL go through the cache."""
+        backend, _, settings = self.resolve(url)
+        return _cached(backend, settings)
+
     def plain_path(self, url: UrlLike) -> str | None:
         """The path of a local file that does not go through the cache; otherwise None."""
         protocol, canonical = normalize(url)
@@ -142,7 +147,7 @@ class Storage:
             filename_of(canonical),
             entry.signature if cached and entry.cacheable else None,
             entry.size,
-            StreamingFetch(functools.partial(self._fetch, entry)),
+            StreamingFetch(functools.partial(self.fetch, entry)),
             origin=backend.origin(canonical),
             block_bytes=settings.block_size,
             max_age=settings.max_age,
@@ -282,7 +287,8 @@ class Storage:
             [kind, backend.origin(canonical), entry.signature, entry.size]
         )
 
-    def _fetch(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
+    def fetch(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
+        """Downloads a range of that version, past the cache."""
         backend, canonical, settings = self.resolve(entry.url)
 
         def count_retry() -> None:

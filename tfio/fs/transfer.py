@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import io
 import os
@@ -11,13 +12,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tfio.errors import FileChangedError
+from tfio.fs.backends.local_upload import LocalUpload, sync_folder
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import Entry, redact
 from tfio.fs.retry import retrying
+from tfio.fs.source import CachedSource
 from tfio.fs.urls import UrlLike, join
 from tfio.fs.workers import FILES
 from tfio.fs.writer import RawWriter
 from tfio.fs.writing import CHUNK_BYTES, sink_for
+from tfio_cache import Sink
 
 if TYPE_CHECKING:
     from tfio.fs.storage import Storage
@@ -63,6 +67,7 @@ class Transfer:
         self._storage = storage
         self._progress = progress or _silent
         self._exclusive = exclusive
+        self._unsynced_folders: set[str] = set()
         self._stopped = threading.Event()
 
     def plan(self, source: Entry, target: UrlLike) -> list[tuple[Entry, str]]:
@@ -91,6 +96,8 @@ class Transfer:
         try:
             for _ in FILES.map(self._copy, files, self._storage.config.fetch.connections):
                 arrived()
+            while self._unsynced_folders:
+                sync_folder(self._unsynced_folders.pop())
         except BaseException:
             self._stopped.set()
             raise
@@ -103,6 +110,8 @@ class Transfer:
             storage.forget(target)
             return self._progress(entry.size)
         sink, upload = sink_for(storage, target, self._exclusive)
+        if isinstance(upload, LocalUpload):
+            upload.unsynced_folders = self._unsynced_folders
         raw = RawWriter(target, "wb", sink, None, lambda: storage.forget(target))
         try:
             if within and upload.file and not os.path.exists(target):
@@ -117,10 +126,21 @@ class Transfer:
             raw.abort()
 
     def _chunks(self, entry: Entry) -> Iterator[memoryview]:
-        """Each is valid until the next."""
-        path = self._storage.plain_path(entry.url)
-        file: io.RawIOBase | io.BufferedIOBase = io.FileIO(path) if path else self._storage.reader(entry)
+        """Each is valid until the next. A file that is not in the cache is not added, to push out others."""
+        storage = self._storage
         buffer = memoryview(bytearray(min(entry.size or CHUNK_BYTES, CHUNK_BYTES)))
+        file: io.RawIOBase | io.BufferedIOBase
+        if path := storage.plain_path(entry.url):
+            file = io.FileIO(path)
+        elif isinstance(source := storage.source(entry), CachedSource) and not source.file._present(0):
+            source.close(wait=False)
+            if entry.size <= CHUNK_BYTES:  # Quicker here than on the cache's threads.
+                storage.fetch(entry, 0, entry.size, Sink([buffer]))
+                yield buffer[: entry.size]
+                return
+            file = storage.reader(dataclasses.replace(entry, settled=False))
+        else:
+            file = storage.reader(source)
         with file:
             while found := file.readinto(buffer):
                 yield buffer[:found]

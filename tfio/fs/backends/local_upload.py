@@ -42,6 +42,8 @@ class LocalUpload(Upload):
     """
 
     file: io.FileIO
+    unsynced_folders: set[str] | None = None
+    """If set, `commit` adds its folder here, to be synced once for many files."""
 
     def __init__(self, url: str, exclusive: bool) -> None:
         super().__init__(url, exclusive)
@@ -92,7 +94,10 @@ class LocalUpload(Upload):
                 self._publish_named() if self._named else self._publish_unnamed()
             except OSError as error:
                 raise os_error(error.errno or errno.EIO, self.url) from None
-            sync_folder(self._folder)
+            if self.unsynced_folders is None:
+                sync_folder(self._folder)
+            else:
+                self.unsynced_folders.add(self._folder)
         self.file.close()
 
     def _publish_unnamed(self) -> None:

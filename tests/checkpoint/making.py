@@ -38,7 +38,7 @@ def load(url, **options):
 
 
 def write(folder, tensors, format="safetensors", name="model"):
-    """Returns the path to open. A TensorFlow checkpoint is tfio's own, which other tests hold to the real one."""
+    """Returns the path to open. tfio itself writes the TensorFlow format, as other tests vouch for."""
     path = folder / f"{name}.{format}"
     if format == "safetensors":
         save_file(tensors, path)

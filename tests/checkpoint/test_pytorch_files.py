@@ -172,8 +172,9 @@ def test_a_wrong_bit_is_caught(torch, saved, view):
         load(path)
 
 
-def test_a_file_saved_without_checksums(torch, saved, monkeypatch):
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+def test_a_file_saved_without_checksums(torch, saved, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
     with tfio.open_checkpoint(saved({"w": torch.ones(3)})) as checkpoint:
         assert checkpoint["w"].tolist() == [1, 1, 1]
         assert checkpoint.verify() == ([], 1)

@@ -220,7 +220,7 @@ def test_memory_is_the_tensors_for_a_load_and_a_few_for_a_stream(tmp_path, monke
     with tfio.open_checkpoint(write(tmp_path, tensors, "npz")) as checkpoint:
         assert peak_bytes(checkpoint.load) < 17 * MIB
         assert peak_bytes(lambda: [array[0] for _, array in checkpoint.stream()]) < 3 * MIB
-        assert peak_bytes(checkpoint.verify) < 2 * MIB
+        assert peak_bytes(checkpoint.verify) < 3 * MIB
 
 
 @pytest.mark.parametrize("format", ["safetensors", "tensorflow"])

@@ -99,6 +99,8 @@ def run_tasks(files: Files, tasks: Sequence[Task], ahead: Ahead | None = None) -
 
     total_bytes = sum(task.size for task in tasks)
     count = min(_cores(), _MAX_THREADS, len(tasks), total_bytes // _BYTES_PER_THREAD)
+    if count > 1 and files.storage.config.cache.disk_size == 0 and not tasks[0].file.url.startswith("/"):
+        count = 1  # With no disk tier, threads whose tasks meet in one block would each fetch it.
     helpers = [threading.Thread(target=work, name="tfio-load", daemon=True) for _ in range(count - 1)]
     for helper in helpers:
         helper.start()

@@ -28,6 +28,7 @@ from tfio.fs.entry import Entry
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VERSION = 1
 _MAX_SHARDS = 99_999  # What the five digits in their names can count.
+_MAX_IMPOSTOR_BYTES = 1 << 20
 _UNREADABLE = {20: "resource", 21: "variant"}
 
 _MESSAGES = declare(
@@ -107,6 +108,11 @@ class _Index:
                 table.tensors[name] = TensorInfo(
                     name, dtype, shape, (self._piece(name, entry, dtype, shape),)
                 )
+        for shard, spare_bytes in zip(self._shards, self._unclaimed, strict=True):
+            # A pointer or an error page can be longer than the small file whose place it took.
+            suspect = spare_bytes and shard.size < _MAX_IMPOSTOR_BYTES
+            if suspect and (cause := impostor(self._files.read(shard, 0, HEAD_BYTES))):
+                raise damaged(shard, f"not a TensorFlow data file: {cause}")
         return table
 
     def _shape(self, name: str, entry: Any) -> Shape:

@@ -224,6 +224,8 @@ def prune(
     before = -math.inf
     if incomplete_older_than is not None:
         try:
+            if incomplete_older_than.strip()[-1:].isdigit():  # Meant as days, 7 would hit a live save.
+                raise ValueError("expected a unit, as in 30min, 12h or 7d")
             before = time.time() - parse_duration(incomplete_older_than)
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint="--incomplete-older-than") from None

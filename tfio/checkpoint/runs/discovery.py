@@ -52,7 +52,7 @@ def find_runs(storage: Storage, url: UrlLike) -> Iterator[Run | OSError]:
         below = [e.url.rstrip("/") for e in entries if e.is_dir and e.name not in taken and e.name[:1] != "."]
         return run, [url for url in below if url != folder and not (is_local(url) and os.path.islink(url))]
 
-    level = [folder_url(url)]
+    level = [storage.stat(folder_url(url), fresh=True).url]
     while level:
         visited = in_parallel(visit, level)
         yield from (found for found, _ in visited if found is not None)

@@ -81,8 +81,8 @@ def open_state(storage: Storage, run: str, manifest: Manifest) -> StoredState:
 
 def _parts(content: Any) -> tuple[Any, dict[str, int], int, int]:
     header, checksums = content["header"], {name: int(crc) for name, crc in content["checksums"].items()}
-    if unknown := set(tensor_names(content["tree"])) - checksums.keys():
-        raise KeyError(min(unknown))
+    if sorted(tensor_names(content["tree"])) != sorted(checksums):
+        raise ValueError("its tree does not refer to each tensor once")
     return content["tree"], checksums, int(header["size"]), int(header["crc32c"])
 
 
@@ -100,8 +100,8 @@ def load_state(
         if odd := table.tensors.keys() ^ stored.checksums.keys():
             raise damaged(stored.file, f"it and {TREE_NAME} disagree on whether it holds {min(odd)!r}")
         tensors = table.with_checksums(stored.checksums).tensors
-        arrays = loading.load(files, [tensors[name] for name in set(tensor_names(tree))])
+        arrays = loading.load(files, [tensors[name] for name in tensor_names(tree)])
     try:
         return rebuild(tree, arrays, framework)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise damaged(stored.file, f"{TREE_NAME} beside it is malformed: {error!r:.200}") from None

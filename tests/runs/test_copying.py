@@ -1,0 +1,106 @@
+"""`tfio ckpt cp`."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from tests.runs.support import (
+    files_in,
+    flip,
+    identify,
+    put,
+    report,
+    save_steps,
+    state_for,
+    tensorflow_run,
+    trainer_run,
+)
+from tfio import CheckpointManager
+
+
+@pytest.mark.parametrize("root", ["local", "s3", "server"], indirect=True)
+def test_a_run_goes_to_another_store_and_back(tmp_path, root, cli):
+    run = save_steps(CheckpointManager(tmp_path / "a", keep_last=3), [1, 2])
+    run.pin(1)
+    whole = files_in(tmp_path / "a")
+    put(tmp_path / "a/step-00000003.0123456789ab", {".tfio-attempt": "", "state.json": ""})
+    assert report(cli, "cp", tmp_path / "a", root)["copied"] == ["step-00000001", "step-00000002"]
+    save_steps(run, [3])
+    again = report(cli, "cp", tmp_path / "a", root, "--step", 2, "--step", "latest")
+    assert (again["unchanged"], again["copied"]) == (["step-00000002"], ["step-00000003"])
+    assert cli("ckpt", "cp", root, tmp_path / "b").status == 0
+    assert whole.items() <= files_in(tmp_path / "b").items()
+    assert identify(CheckpointManager(tmp_path / "b").restore()) == (3, 0)
+
+
+def test_rules_do_not_travel_with_one_step_or_into_another_run(tmp_path, cli):
+    save_steps(CheckpointManager(tmp_path / "a", keep_last=2), [5, 6])
+    save_steps(CheckpointManager(tmp_path / "c"), [1])
+    cli("ckpt", "cp", tmp_path / "a/step-00000005", tmp_path / "b")
+    cli("ckpt", "cp", tmp_path / "a", tmp_path / "c")
+    assert [CheckpointManager(tmp_path / name).steps() for name in "bc"] == [[5], [1, 5, 6]]
+    assert [report(cli, "ls", tmp_path / name)["retention"] for name in "bc"] == [{}, {}]
+
+
+def test_a_different_step_is_replaced_only_on_request(tmp_path, cli):
+    save_steps(CheckpointManager(tmp_path / "a"), [1, 2])
+    target = CheckpointManager(tmp_path / "b")
+    target.save(2, state_for(2, 1))
+    target.pin(2)
+    before = files_in(tmp_path / "b")
+    assert "--overwrite" in cli("ckpt", "cp", tmp_path / "a", tmp_path / "b").err
+    assert "pinned" in cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--overwrite").err
+    assert "both the source" in cli("ckpt", "cp", tmp_path / "b", f"{tmp_path}/a/../b/", "--overwrite").err
+    assert files_in(tmp_path / "b") == before
+    target.unpin(2)
+    assert cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--overwrite").status == 0
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+    flip(f"{target.url_of(2)}/state.safetensors", -1)
+    assert cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--overwrite").status == 0
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_a_damaged_source_is_not_copied(tmp_path, cli):
+    run = save_steps(CheckpointManager(tmp_path / "a"), [1])
+    flip(f"{run.url_of(1)}/state.safetensors", -1)
+    assert "state.safetensors: the file is damaged" in cli("ckpt", "cp", tmp_path / "a", tmp_path / "b").err
+    assert CheckpointManager(tmp_path / "b").steps() == []
+
+
+def test_a_copy_that_reads_back_wrong_is_not_committed(tmp_path, store, cli):
+    save_steps(CheckpointManager(tmp_path), [1])
+    store.fault = lambda r: "flip" if r.method == "GET" and r.key.endswith(".safetensors") else None
+    assert "the copy is damaged" in cli("ckpt", "cp", tmp_path, "s3://b/run").err
+    store.fault = None
+    assert CheckpointManager("s3://b/run").steps() == []
+    assert cli("ckpt", "cp", tmp_path, "s3://b/run").status == 0
+
+
+def test_a_tensorflow_run_gets_a_state_file_of_its_own(tmp_path, root, cli):
+    tensorflow_run(tmp_path / "a", [1, 9, 5], prefix=f"{tmp_path}/a/")
+    cli("ckpt", "cp", tmp_path / "a", root)
+    assert [saved["step"] for saved in report(cli, "ls", root)["checkpoints"]] == [1, 9, 5]
+    assert b"/" not in files_in(root)["checkpoint"]
+    cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--step", 9)
+    cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--step", 1)
+    assert report(cli, "latest", tmp_path / "b")["step"] == 9
+
+
+def test_a_trainer_checkpoint_is_replaced_whole(tmp_path, cli):
+    trainer_run(tmp_path / "a", {1: 0.5})
+    put(trainer_run(tmp_path / "b", {1: 0.7}), {"checkpoint-1/scaler.pt": "x"})
+    assert cli("ckpt", "cp", tmp_path / "a", tmp_path / "b", "--overwrite").status == 0
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_a_single_file_and_a_model_folder(tmp_path, store, cli):
+    model = {"model.safetensors": save({"w": np.ones(3)}), "config.json": b"{}", "tokenizer/vocab": b"a"}
+    put(tmp_path, {**{f"model/{name}": data for name, data in model.items()}, "other/notes": "x"})
+    cli("ckpt", "cp", tmp_path / "model", "s3://b/model")
+    assert files_in("s3://b/model") == model
+    cli("ckpt", "cp", tmp_path / "model/model.safetensors", "s3://b/one")
+    cli("ckpt", "cp", tmp_path / "model/model.safetensors", "s3://b/one/renamed.safetensors")
+    assert files_in("s3://b/one").keys() == {"model.safetensors", "renamed.safetensors"}
+    for source in ("other", "missing", "model/config.json"):
+        assert cli("ckpt", "cp", tmp_path / source, "s3://b/none").status == 1
+    assert not files_in("s3://b/none")

@@ -47,9 +47,9 @@ def from_arrow(array: pa.Array) -> Column:
     if (dtype := _number_type(kind.id, kind)) is not None:
         column = _view(array, dtype, len(array))
     elif isinstance(kind, pa.FixedShapeTensorType):
-        if array.null_count or not len(array):
-            return _reshaped(from_arrow(array.storage), (len(array), *kind.shape))
-        return np.array(array.to_numpy_ndarray(), order="C")
+        if kind.permutation and not array.null_count and len(array):
+            return np.array(array.to_numpy_ndarray(), order="C")
+        return _reshaped(from_arrow(array.storage), (len(array), *kind.shape))
     elif isinstance(kind, pa.BaseExtensionType):
         return from_arrow(array.storage)
     elif types.is_dictionary(kind):
@@ -58,7 +58,12 @@ def from_arrow(array: pa.Array) -> Column:
         bits = np.frombuffer(array.buffers()[1] or b"", np.uint8)
         column = np.unpackbits(bits, bitorder="little")[array.offset :][: len(array)].view(np.bool_)
     elif types.is_timestamp(kind) or types.is_duration(kind) or types.is_date(kind):
-        return np.array(array.to_numpy(zero_copy_only=False))
+        unit = "D" if types.is_date32(kind) else getattr(kind, "unit", "ms")
+        ticks = _view(array, np.dtype(f"i{kind.byte_width}"), len(array))
+        times = ticks.astype(f"{'m' if types.is_duration(kind) else 'M'}8[{unit}]")
+        if array.null_count:
+            times[~_validity(array)] = "NaT"
+        return times
     elif types.is_fixed_size_list(kind):
         values = from_arrow(_fixed_values(array))
         if isinstance(values, Ragged) or isinstance(getattr(values, "column", None), Ragged):
@@ -73,9 +78,6 @@ def from_arrow(array: pa.Array) -> Column:
     elif types.is_list(kind) or types.is_large_list(kind):
         values, offsets = _list_parts(array)
         column = Ragged(from_arrow(values), offsets)
-    elif _is_text(kind):
-        objects: Array = array.to_numpy(zero_copy_only=False)
-        return objects if objects.flags.writeable else objects.copy()
     else:
         return np.fromiter(array.to_pylist(), object, len(array))
     return Nullable(column, _validity(array)) if array.null_count else column
@@ -101,7 +103,12 @@ def row_bytes(array: pa.Array) -> Numbers | int:
     if types.is_struct(kind):
         return sum(map(row_bytes, array.flatten()), 4 * _OBJECT_BYTES)
     if types.is_binary_view(kind) or types.is_string_view(kind):
-        return row_bytes(array.cast(pa.large_binary()))
+        # A view is four numbers, of which the first is the length.
+        views = np.frombuffer(
+            array.buffers()[1] or b"", np.int32, 4 * len(array), 16 * array.offset * bool(len(array))
+        )
+        sizes = views[::4].astype(np.int64) + _OBJECT_BYTES
+        return sizes * _validity(array) if array.null_count else sizes
     if _is_text(kind):
         sizes = np.diff(_offsets(array)) + _OBJECT_BYTES
         return sizes * _validity(array) if array.null_count else sizes
@@ -243,11 +250,11 @@ def _is_text(kind: pa.DataType) -> bool:
 
 @functools.cache
 def _text_types() -> tuple[pa.DataType, ...]:
-    return pa.large_binary(), pa.binary(), pa.large_string(), pa.string()
+    return pa.large_binary(), pa.binary(), pa.large_string(), pa.string(), pa.binary_view(), pa.string_view()
 
 
 def _view(array: pa.Array, dtype: np.dtype[Any], count: int) -> Array:
-    """The array's second buffer. `to_numpy` would be read-only, and many times slower."""
+    """The array's second buffer. `to_numpy` would be read-only, many times slower, and import pandas."""
     if not len(array):
         return np.zeros(count, dtype)
     view = np.frombuffer(array.buffers()[1], dtype, count, array.offset * dtype.itemsize)

@@ -296,7 +296,7 @@ class Cursor:
 
     def _collect(self, job: _Job) -> Iterator[Part]:
         """Numbers a job's rows, which needs all that came before them."""
-        decoded = job.result.result() if isinstance(job.result, Future) else job.result
+        decoded = self._crew.result(job.result) if isinstance(job.result, Future) else job.result
         if job.source is not None:
             self._close(job.source)
         held: Part | None = None

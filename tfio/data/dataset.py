@@ -27,6 +27,7 @@ from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike, normalize
 from tfio_cache import Scan
+from tfio_cache.trace import is_tracing
 
 
 class Dataset(Pipeline):
@@ -173,7 +174,8 @@ class Dataset(Pipeline):
         return self._known
 
     def _reading(self, files: Files, rank: Rank) -> Reading:
-        if not files.exceeds_cache():
+        # A trace needs the scan in any case, to be replayed for smaller caches.
+        if not files.exceeds_cache() and not is_tracing():
             return files.reading
         tag = f"{files.fingerprint} {rank.number}/{rank.world_size}"
         if self._scan is None or self._scan.tag != tag:

@@ -83,7 +83,8 @@ class Lane:
     ) -> Steps:
         if self.endless and not self.sizes.full:
             return None
-        with Crew(threads) as crew:
+        _keep_freed_memory()
+        with Crew(threads, helped=True) as crew:
             chunks = crew.ahead(self._chunks(reading, crew), 1 if self.streams[0].window else 3)
 
             def following() -> Chunk | None:
@@ -170,6 +171,15 @@ class Lane:
             return stream
         key = (*stream.window.key, lap)
         return Stream(shuffled(stream.spans, *key, 0, 0), replace(stream.window, key=key))
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Once glibc has seen a large block freed, it stops handing the heap back to the system at every turn.
+
+    Otherwise each batch's `bytes` are faulted in anew, which halves the speed on images.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _in_lap(locate: Callable[[int], Position], lap: int, passed: int, rows: int) -> Position:

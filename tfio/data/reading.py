@@ -15,6 +15,7 @@ import xxhash
 from tfio.data.blocks import ROW_BITS, ColumnTypeError, row_bytes
 from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped
 from tfio.data.indexes import Indexes, in_parallel
+from tfio.data.shards import FITTING_SHARE
 from tfio.data.spans import Span
 from tfio.errors import DataLossError
 from tfio.fs.entry import Entry
@@ -25,7 +26,6 @@ _PROBED_FILES = 8
 _PROBE_BYTES = 4096
 _WEIGHED_ROWS = 256
 _WEIGHED_BYTES = 1 << 20
-_FITTING_SHARE = 0.9  # Block files are a little larger than their content, and eviction keeps some room.
 
 
 @dataclass(frozen=True)
@@ -151,12 +151,12 @@ class Files:
             limit_bytes = disk.usage().limit_bytes if disk else None
         except OSError:
             return False
-        return limit_bytes is not None and self.size_bytes > _FITTING_SHARE * limit_bytes
+        return limit_bytes is not None and self.size_bytes > FITTING_SHARE * limit_bytes
 
 
 def goes_through_cache(storage: Storage, entry: Entry) -> bool:
     backend, _, settings = storage.resolve(entry.url)
-    return backend.cached_by_default or bool(settings.cache)
+    return backend.cached_by_default if settings.cache is None else settings.cache
 
 
 def sample_label(entries: Sequence[Entry], sample_id: int) -> str:

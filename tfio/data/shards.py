@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from os import PathLike
 
@@ -20,6 +21,9 @@ Urls = UrlLike | Iterable[UrlLike]
 
 MAX_NAMES = 10_000_000
 """The most names that a brace range or `name@N` may stand for."""
+
+FITTING_SHARE = 0.9
+"""Data beyond this share of the cache's limit does not fit: blocks have headers, and eviction keeps room."""
 
 _SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/@]*)?", re.DOTALL)
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)\}")
@@ -110,6 +114,10 @@ def _matches(storage: Storage, name: str) -> list[Entry]:
     is_http = name.startswith(("http:", "https:"))
     magic = None if is_http and "?" in name else re.search(r"[*?\[]", name)
     if magic is None:
+        if not is_http and storage.config.for_url(name.rstrip("/") + "/").stat_max_age:
+            # That a name is a folder is not remembered, but what a pattern matched is: so this works offline.
+            with suppress(PermissionError, FileNotFoundError):
+                return _matches(storage, name.rstrip("/") + "/**")
         return _files_of(storage, storage.stat(name))
     root = name[: name.rfind("/", 0, magic.start()) + 1]
     wants_hidden = re.search(r"/[._]", name[len(root) - 1 :]) is not None

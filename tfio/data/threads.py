@@ -27,14 +27,19 @@ def decoders(processes: int = 1) -> int:
 
 
 class Crew:
-    """A pool of threads, started on demand, that end together."""
+    """A pool of threads, started on demand, that end together.
 
-    def __init__(self, size: int) -> None:
+    If `helped`, the thread that submits is one of the `size`: it runs jobs while it waits for a result.
+    One busy thread more than there are cores would keep preempting it, and all the others wait on it.
+    """
+
+    def __init__(self, size: int, *, helped: bool = False) -> None:
         self.size = size
+        self._helped = helped
         self.stopped = False
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._workers = 0  # Changed only by the one thread that submits.
+        self._workers = int(helped)  # Changed only by the one thread that submits.
         self._turns = threading.Semaphore(0)
         self._pid = os.getpid()
 
@@ -55,12 +60,17 @@ class Crew:
             self._workers += 1
             self._start(self._work)
         if self.stopped:
-            self.stop()  # It may have missed this job, or this thread.
+            future.cancel()  # The threads may be gone already.
         return future
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         futures = [self.submit(lambda item=item: function(item)) for item in items]  # type: ignore[misc]
-        return [future.result() for future in futures]
+        return [self.result(future) for future in futures]
+
+    def result(self, future: Future[T]) -> T:
+        while self._helped and not future.done() and (job := self._take()):
+            _run(*job)
+        return future.result()
 
     def check(self) -> None:
         """Ends a long job early once nobody wants its result."""
@@ -99,13 +109,8 @@ class Crew:
     def stop(self) -> None:
         self.stopped = True
         self._turns.release()
-        while not self._jobs.empty():
-            try:
-                job = self._jobs.get_nowait()
-            except Empty:
-                break
-            if job is not None:
-                job[0].cancel()
+        while job := self._take():
+            job[0].cancel()
         self._jobs.put(None)
 
     def wait(self, deadline: float) -> None:
@@ -114,6 +119,15 @@ class Crew:
                 thread.join(max(0, deadline - time.monotonic()))
         _crews.discard(self)
 
+    def _take(self) -> tuple[Future[Any], Callable[[], Any]] | None:
+        try:
+            job = self._jobs.get_nowait()
+        except Empty:
+            return None
+        if job is None:
+            self._jobs.put(None)
+        return job
+
     def _start(self, target: Callable[[], None]) -> None:
         thread = threading.Thread(target=target, name="tfio-data", daemon=True)
         thread.start()
@@ -121,6 +135,8 @@ class Crew:
 
     def _work(self) -> None:
         while job := self._jobs.get():
+            if self.stopped:
+                job[0].cancel()
             _run(*job)
             del job
         self._jobs.put(None)

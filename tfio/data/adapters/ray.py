@@ -78,8 +78,9 @@ def _plain(spans: list[Span], finisher: Finisher, skips: Skips) -> Iterator[pa.T
                     if isinstance(piece, Skipped):
                         skips.report(piece)
                     elif piece.num_rows:
+                        table = _without_views(pa.table(piece))
                         order = _order(finisher, piece.num_rows, span.number, span.start, number)
-                        yield pa.table(piece if order is None else piece.take(order))
+                        yield table if order is None else table.take(order)
             except DataLossError as error:
                 if not reading.skip_errors:
                     raise
@@ -87,7 +88,7 @@ def _plain(spans: list[Span], finisher: Finisher, skips: Skips) -> Iterator[pa.T
 
 
 def _mapped(spans: list[Span], finisher: Finisher, skips: Skips) -> Iterator[dict[str, list[Any]]]:
-    with Crew(1) as crew:
+    with Crew(1, helped=True) as crew:
         for block, _, _, skipped in Cursor(finisher.reading, spans, crew).parts():
             if skipped:
                 skips.report(skipped)
@@ -101,6 +102,19 @@ def _mapped(spans: list[Span], finisher: Finisher, skips: Skips) -> Iterator[dic
                 yield {
                     key: [row.get(key) for row in rows] for key in {key: None for row in rows for key in row}
                 }
+
+
+def _without_views(table: pa.Table) -> pa.Table:
+    """A view would take its whole buffer along, and most of Arrow's functions refuse one."""
+
+    def plain(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_large_list(kind):
+            return pa.large_list(plain(kind.value_type))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(plain(kind.value_type), kind.list_size)
+        return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+    return table.cast(pa.schema([field.with_type(plain(field.type)) for field in table.schema]))
 
 
 def _order(finisher: Finisher, rows: int, *key: int) -> Any:

@@ -11,7 +11,9 @@ import json
 import os
 import tarfile
 import time
+import warnings
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +88,7 @@ def make_tokens(folder: Path) -> None:
 
 def rate(epoch: Callable[[], Iterable[int]], expected: int) -> float:
     """Samples a second. `epoch` gives the size of each batch."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     wake_memory()
     began = time.perf_counter()
     total = sum(epoch())
@@ -96,8 +99,9 @@ def rate(epoch: Callable[[], Iterable[int]], expected: int) -> float:
 
 def tfio_epoch(url: str, column: str, expected: int, options: dict[str, Any]) -> float:
     import tfio
-    from tfio.data.formats import csv, files, jsonl, parquet, tar, tokens  # noqa: F401
 
+    for module in ("csv", "files", "jsonl", "parquet", "tar", "tokens"):
+        import_module(f"tfio.data.formats.{module}")
     dataset = tfio.Dataset
     tfio.open("s3://formats/small").read()
     batched = "batch_size" in options
@@ -139,7 +143,10 @@ class S3Files:
         import s3fs
 
         path = self.paths[number]
-        return {"data": s3fs.S3FileSystem().cat_file(path), "label": int(path.split("/")[-2][-1])}
+        return {
+            "data": s3fs.S3FileSystem().cat_file(path, max_concurrency=1),
+            "label": int(path.split("/")[-2][-1]),
+        }
 
 
 def s3fs_epoch(url: str) -> float:

@@ -14,16 +14,28 @@ _DEFAULTS: dict[str, object] = {"int64": 0, "float32": 0.0, "bytes": b""}
 
 def suggest_features(batches: Sequence[pa.RecordBatch]) -> str:
     """Python source that fits these samples. Comments give each column's own type."""
-    table = pa.concat_tables([pa.table(batch) for batch in batches] or [pa.table({})], promote_options="permissive")
+    table = pa.concat_tables(
+        [pa.table(batch) for batch in batches] or [pa.table({})], promote_options="permissive"
+    )
     lines = []
     for name in table.schema.names:
         column = table[name].combine_chunks()
-        note = str(column.type).replace("large_", "").replace("item: ", "").replace("element: ", "")
+        note = (
+            str(column.type)
+            .replace("large_", "")
+            .replace("_view", "")
+            .replace("item: ", "")
+            .replace("element: ", "")
+        )
         if column.null_count:
             note += f"; in {len(column) - column.null_count} of {len(column)} samples"
         note = note if note.isprintable() else ascii(note)
         feature = _feature_for(column)
-        line = f"# {json.dumps(name)}: {note}; read it with columns=" if feature is None else f"{json.dumps(name)}: tfio.{feature},  # {note}"
+        line = (
+            f"# {json.dumps(name)}: {note}; read it with columns="
+            if feature is None
+            else f"{json.dumps(name)}: tfio.{feature},  # {note}"
+        )
         lines.append(f"    {line}\n")
     return f"features={{\n{''.join(lines)}}}"
 
@@ -49,4 +61,8 @@ def _dtype_for(kind: pa.DataType) -> str | None:
         return "int64"
     if pa.types.is_floating(kind):
         return "float32"
-    return "bytes" if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()) else None
+    return (
+        "bytes"
+        if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.binary_view())
+        else None
+    )

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from tfio.data.features import Features, FixedLen, VarLen
+from tfio.data.formats.arrays import numbers, shaped
 from tfio.data.formats.base import Format
 from tfio.errors import DataLossError
 
@@ -132,17 +134,6 @@ def listed(names: Collection[str], most: int = 20) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def shaped(values: pa.Array, shape: Sequence[int]) -> pa.Array:
-    """Flat values as rows of one shape."""
-    if not shape:
-        return values
-    if len(shape) == 1:
-        return pa.FixedSizeListArray.from_arrays(values, shape[0])
-    tensor = pa.fixed_shape_tensor(values.type, list(shape))
-    rows = pa.FixedSizeListArray.from_arrays(values, tensor.storage_type.list_size)
-    return pa.ExtensionArray.from_storage(tensor, rows)
-
-
 @contextmanager
 def as_damage(where: str, file: Any = None) -> Iterator[None]:
     """Turns what Arrow's readers raise into `DataLossError`, unless the cause is a failed read of `file`."""
@@ -181,8 +172,10 @@ def _as_feature(column: pa.Array, feature: FixedLen | VarLen) -> pa.Array:
     kind = VALUE_TYPES[feature.dtype]
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
+    if pa.types.is_binary_view(column.type):
+        column = column.cast(pa.large_binary())
     if not isinstance(column.type, _LISTS):
-        rows = pa.array(range(len(column) + 1), pa.int32())
+        rows = numbers(np.arange(len(column) + 1, dtype=np.int32))
         column = pa.ListArray.from_arrays(rows, column, mask=column.is_null())
     if isinstance(feature, VarLen):
         return column.cast(pa.list_(kind)).fill_null([])

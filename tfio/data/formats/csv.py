@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tfio.data.formats import csv_types
+from tfio.data.formats.arrays import gather
 from tfio.data.formats.columns import VALUE_TYPES
 from tfio.data.formats.csv_dialect import (
     DELIMITERS,
@@ -23,7 +24,7 @@ from tfio.data.formats.csv_dialect import (
     find_delimiter,
     header_names,
 )
-from tfio.data.formats.framed import Chunk, Window, gather
+from tfio.data.formats.framed import Chunk, Window
 from tfio.data.formats.text import SPACE, BadRecord, Records, TypedText, split, text_chunks
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
@@ -211,7 +212,7 @@ class Csv(TypedText):
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
-                    block_size=min(4 * data.size + 1, 2**31 - 1),
+                    block_size=min(records.block_bytes() * (1 if self.encoding == "utf-8" else 3), 2**31 - 1),
                     column_names=names,
                     encoding=self.encoding,
                 ),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from tfio.data.formats.framed import Positions
+from tfio.data.formats.arrays import Positions
 from tfio.data.formats.stream import Bytes
 from tfio.data.formats.text import BadRecord
 

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from tfio.data.formats.arrays import strings
 from tfio.data.formats.csv_dialect import NUMBER
 
-_MISSING = pa.array(pyarrow.csv.ConvertOptions().null_values)
+_MISSING = strings([value.encode() for value in pyarrow.csv.ConvertOptions().null_values])
 _GROUPED = r"[+-]?[1-9]\d{0,2}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?"
 
 

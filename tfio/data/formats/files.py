@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from tfio.data.formats.base import Piece, ShardIndex, Task
+from tfio.data.formats.arrays import numbers, packed, strings
+from tfio.data.formats.base import ShardIndex, Task
 from tfio.data.formats.columns import Columnar, listed
-from tfio.errors import DataLossError
+from tfio.data.formats.stream import allocate, read_exactly
 from tfio.fs.source import Source
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Files(Columnar):
         self._root = shared.rpartition("/")[0] + "/"
         tops = {folder: folder[len(self._root) :].partition("/")[0] for folder in folders}
         self.classes = self._given or sorted(set(tops.values()) - {""})
-        kinds = {"path": pa.string(), "data": pa.large_binary(), "label": pa.int64()}
+        kinds = {"path": pa.large_string(), "data": pa.large_binary(), "label": pa.int64()}
         if not self.classes:
             del kinds["label"]
         self.schema = None
@@ -52,15 +53,15 @@ class Files(Columnar):
         self._labels = {}
         if "label" not in self.schema.names:
             return
-        numbers = {name: number for number, name in enumerate(self.classes)}
+        places = {name: number for number, name in enumerate(self.classes)}
         for folder, top in sorted(tops.items()):
             names = [top, *(reversed(folder.split("/")) if self._given else ())]
-            if (name := next((name for name in names if name in numbers), None)) is None:
+            if (name := next((name for name in names if name in places), None)) is None:
                 raise ValueError(
                     f"the files in {folder} are in none of the class folders {listed(self.classes)};"
                     ' narrow the pattern, or leave out the label with columns=["path", "data"]'
                 )
-            self._labels[folder] = numbers[name]
+            self._labels[folder] = places[name]
 
     def quick_index(self, source: Source) -> ShardIndex:
         return _ONE
@@ -86,26 +87,30 @@ class Files(Columnar):
         skip_errors: bool = False,
     ) -> Iterator[Task]:
         if start == 0 and stop != 0:
-            yield lambda: [self.sample(source)]
+            yield lambda: [self.read_together([source])[0]]
 
-    def sample(self, source: Source) -> Piece:
+    def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]]:
         assert self.schema is not None
         columns = []
         for name in self.schema.names:
             if name == "data":
-                columns.append(_content(source))
+                columns.append(_contents(sources))
             elif name == "path":
-                path = source.label.removeprefix(self._root)
-                columns.append(pa.array([path.encode(errors="backslashreplace")], pa.string()))
+                columns.append(
+                    strings([os.fsencode(source.label.removeprefix(self._root)) for source in sources])
+                )
             else:
-                columns.append(pa.array([self._labels[source.label.rpartition("/")[0] + "/"]], pa.int64()))
-        return self.selection.apply(pa.RecordBatch.from_arrays(columns, schema=self.schema), source.label)
+                folders = [source.label.rpartition("/")[0] + "/" for source in sources]
+                columns.append(numbers(np.array([self._labels[folder] for folder in folders], np.int64)))
+        batch = pa.RecordBatch.from_arrays(columns, schema=self.schema)
+        return self.selection.apply(batch, sources[0].label), [1] * len(sources)
 
 
-def _content(source: Source) -> pa.Array:
-    data = pa.allocate_buffer(source.size)
-    source.stream()
-    if (found := source.readinto(0, data)) < source.size:
-        raise DataLossError(f"{source.label}: ends at byte {found}, but had {source.size} when opened")
-    edges = pa.py_buffer(np.array([0, source.size], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, edges, data])
+def _contents(sources: Sequence[Source]) -> pa.Array:
+    sizes = [source.size for source in sources]
+    data = rest = allocate(sum(sizes))
+    for source in sources:
+        source.stream()
+        read_exactly(source, 0, rest[: source.size])
+        rest = rest[source.size :]
+    return packed(data, sizes, pa.large_binary())

@@ -7,16 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
-import numpy.typing as npt
-import pyarrow as pa
 
+from tfio.data.formats.arrays import Positions
 from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
 from tfio.data.formats.columns import TASK_BYTES, Columnar
 from tfio.data.formats.stream import AHEAD_BYTES, Bytes, Compression, allocate, open_stream, sniff
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
-
-Positions = npt.NDArray[np.int64]
 
 _INDEX_STEP_BYTES = 16 << 10  # An index has a start about this often, so it is a thousandth of its file.
 
@@ -126,18 +123,6 @@ class Framed(Columnar):
 def ready(piece: Piece) -> Task:
     """A task with nothing left to do."""
     return lambda: [piece]
-
-
-def gather(data: Bytes, starts: Positions, ends: Positions, rows: pa.Array | None = None) -> pa.Array:
-    """Copies ascending, disjoint ranges into a binary array. `rows` picks among them, or holds nulls."""
-    # Arrow sees the ranges and the gaps between them as one array, and takes every other item.
-    edges = np.zeros(2 * len(starts) + 1, np.int64)
-    edges[1::2], edges[2::2] = starts, ends
-    spaced = pa.Array.from_buffers(
-        pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(data)]
-    )
-    items = pa.array(np.arange(1, len(edges), 2))
-    return spaced.take(items if rows is None else items.take(rows))
 
 
 def _span(index: ShardIndex | None, start: int, stop: int | None) -> tuple[int, int, int | None]:

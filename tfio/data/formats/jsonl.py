@@ -80,7 +80,7 @@ class JsonLines(TypedText):
         try:
             if not _all_objects(records) or (unexpected == "infer" and not _shallow(records)):
                 raise pa.ArrowInvalid("not an object")
-            table = _read(records.stretch(), schema, unexpected).select(schema.names)
+            table = _read(records.stretch(), schema, unexpected, records.block_bytes()).select(schema.names)
             if len(table) != len(records):
                 raise pa.ArrowInvalid("not one object to a line")
             if grown := [field.name for field in nested if table[field.name].type != field.type]:
@@ -110,11 +110,13 @@ class JsonLines(TypedText):
         )
 
 
-def _read(data: object, schema: pa.Schema | None = None, unexpected: str = "infer") -> pa.Table:
+def _read(
+    data: object, schema: pa.Schema | None = None, unexpected: str = "infer", block_bytes: int = 0
+) -> pa.Table:
     buffer = pa.py_buffer(data)
     return pyarrow.json.read_json(
         pa.BufferReader(buffer),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=buffer.size + 1),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=block_bytes or buffer.size + 1),
         pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
     )
 
@@ -159,10 +161,8 @@ def _types_in(table: pa.Table, records: Records) -> dict[str, pa.DataType]:
     kinds = dict(zip(table.schema.names, table.schema.types, strict=True))
     for name, kind in kinds.items():
         # Arrow would round whole numbers past int64, such as hashes, to floats.
-        if (
-            kind == pa.float64()
-            and (row := pc.index(pc.greater_equal(table[name], 2.0**63), True).as_py()) >= 0
-        ):
+        if kind == pa.float64() and (largest := pc.max(table[name]).as_py()) >= 2.0**63:
+            row = pc.index(table[name], largest).as_py()
             with suppress(BadRecord):
                 kinds[name] = pa.uint64() if isinstance(_object(records[row:]).get(name), int) else kind
     return kinds

@@ -14,8 +14,9 @@ import numpy.typing as npt
 import pyarrow as pa
 from numpy.lib import format as npy_format
 
-from tfio.data.formats.columns import shaped
-from tfio.data.formats.rows import FixedRows, Layout, read_exactly
+from tfio.data.formats.arrays import numbers, shaped
+from tfio.data.formats.rows import FixedRows, Layout
+from tfio.data.formats.stream import allocate, read_exactly
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
@@ -82,30 +83,21 @@ class Npy(FixedRows):
 
 def _by_row(source: Source, header: Header, start: int, stop: int) -> pa.RecordBatch:
     row_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
-    data = read_exactly(source, header.size_bytes + start * row_bytes, (stop - start) * row_bytes)
+    data = read_exactly(source, header.size_bytes + start * row_bytes, allocate((stop - start) * row_bytes))
     return _batch(data.view(header.dtype).reshape(-1, *header.shape[1:]))
 
 
 def _by_column(source: Source, header: Header, start: int, stop: int) -> pa.RecordBatch:
     count, *shape = header.shape
     item_bytes = header.dtype.itemsize
-    columns = [
-        read_exactly(
-            source, header.size_bytes + (column * count + start) * item_bytes, (stop - start) * item_bytes
-        )
-        for column in range(math.prod(shape))
-    ]
-    return _batch(np.concatenate(columns).view(header.dtype).reshape(stop - start, *shape, order="F"))
+    data = allocate(math.prod(shape) * (stop - start) * item_bytes)
+    for column, out in enumerate(data.reshape(math.prod(shape), -1)):
+        read_exactly(source, header.size_bytes + (column * count + start) * item_bytes, out)
+    return _batch(data.view(header.dtype).reshape(stop - start, *shape, order="F"))
 
 
 def _batch(rows: npt.NDArray[Any]) -> pa.RecordBatch:
     fields = {name: rows[name] for name in rows.dtype.names or ()} or {"data": rows}
     return pa.record_batch(
-        {
-            name: shaped(
-                pa.array(np.ascontiguousarray(values, values.dtype.newbyteorder("=")).ravel()),
-                values.shape[1:],
-            )
-            for name, values in fields.items()
-        }
+        {name: shaped(numbers(values), values.shape[1:]) for name, values in fields.items()}
     )

@@ -104,7 +104,10 @@ class Parquet(Columnar):
         rows = max(1, min(group.stop, int(TASK_BYTES / group.row_bytes)))
         done = 0
         try:
-            batches = _open(stored, metadata).reader.iter_batches(rows, [group.number], leaves, False)
+            # Without a buffer, Arrow reads each column chunk whole.
+            buffer_bytes = _PAGE_BUFFER_BYTES * (sum(size for _, size in group.ranges) > _WHOLE_GROUP_BYTES)
+            reader = _open(stored, metadata, buffer_bytes).reader
+            batches = reader.iter_batches(rows, [group.number], leaves, use_threads=False)
             while done < group.stop:
                 where = f"{source.label}: record {group.row + done}, in row group {group.number}"
                 with as_damage(f"{where} at offset {group.ranges[0][0]}", stored):
@@ -122,12 +125,14 @@ class Parquet(Columnar):
             yield Skipped(group.stop - max(done, group.start), error)
 
 
-def _open(stored: SourceFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+def _open(
+    stored: SourceFile, metadata: pq.FileMetaData | None = None, buffer_bytes: int = 0
+) -> pq.ParquetFile:
     with as_damage(f"{stored.source.label}: the Parquet footer cannot be read", stored):
         return pq.ParquetFile(
             stored.for_arrow(),
             metadata=metadata,
-            buffer_size=_PAGE_BUFFER_BYTES,
+            buffer_size=buffer_bytes,
             pre_buffer=False,
             page_checksum_verification=True,
         )

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
 from tfio.data.formats.columns import TASK_BYTES, Columnar
 from tfio.data.formats.framed import ready
-from tfio.data.formats.stream import AHEAD_BYTES, Ahead, Bytes, allocate
+from tfio.data.formats.stream import AHEAD_BYTES, Ahead
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
@@ -88,12 +88,3 @@ class FixedRows(Columnar):
             elif first == start and stop - start > step:
                 source.prefetch(0, source.size)
             yield functools.partial(decode, first, min(first + step, stop))
-
-
-def read_exactly(source: Source, offset: int, size_bytes: int) -> Bytes:
-    data = allocate(size_bytes)
-    if (found := source.readinto(offset, data.data)) < size_bytes:
-        raise DataLossError(
-            f"{source.label}: ends at byte {offset + found}, but had {source.size} when opened"
-        )
-    return data

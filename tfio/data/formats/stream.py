@@ -52,6 +52,15 @@ def allocate(size_bytes: int) -> Bytes:
     return np.frombuffer(pa.allocate_buffer(size_bytes), np.uint8)
 
 
+def read_exactly(source: Source, offset: int, out: Bytes) -> Bytes:
+    """Fills and returns `out`. Only a local file that was cut while open can fall short."""
+    if (found := source.readinto(offset, out.data)) < len(out):
+        raise DataLossError(
+            f"{source.label}: ends at byte {offset + found}, but had {source.size} when opened"
+        )
+    return out
+
+
 class Stream(ABC):
     """A file's content, in order. For one thread at a time. It does not own its source."""
 
@@ -119,13 +128,9 @@ class _Stored(Stream):
         if size <= 0:
             return 0
         self._ahead.at(self.position)
-        found = self.source.readinto(self.position, out.cast("B")[:size])
-        if not found:
-            raise DataLossError(
-                f"{self.source.label}: ends at byte {self.position}, but had {self.source.size} when opened"
-            )
-        self.position += found
-        return found
+        read_exactly(self.source, self.position, np.frombuffer(out, np.uint8, size))
+        self.position += size
+        return size
 
 
 class _Decompressed(Stream):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from tfio.data.formats.arrays import strings, views
 from tfio.data.formats.base import Piece
 from tfio.data.formats.columns import Selection, listed
-from tfio.data.formats.framed import Chunk, Framed, Window, gather
+from tfio.data.formats.framed import Chunk, Framed, Window
 from tfio.data.formats.stream import Bytes
 from tfio.data.formats.tar_members import BLOCK_BYTES, MAX_SAMPLE_BYTES, BadTar, Member, Walk, text_of
 from tfio.errors import DataLossError
@@ -178,7 +180,7 @@ class _Samples(Chunk):
         self._selection = selection
 
     def fields(self, start: int, stop: int) -> list[bytes]:
-        return list(dict.fromkeys(field for sample in self._samples[start:stop] for field in sample))
+        return list(dict.fromkeys(chain.from_iterable(self._samples[start:stop])))
 
     def decode(self, start: int, stop: int, skip_errors: bool) -> list[Piece]:
         names = self._selection.names
@@ -189,13 +191,11 @@ class _Samples(Chunk):
             middle = (start + stop) // 2
             return self.decode(start, middle, skip_errors) + self.decode(middle, stop, skip_errors)
         samples = self._samples[start:stop]
-        columns = {KEY: pa.array(list(map(text_of, self._keys[start:stop])), pa.string())}
+        columns = {KEY: strings(self._keys[start:stop])}
         for field in fields:
             ranges = [edge for sample in samples for edge in sample.get(field, (0, 0))]
             starts, ends = np.array(ranges, np.int64).reshape(-1, 2).T
-            present = starts > 0
-            rows = None if present.all() else pa.array(present.cumsum() - 1, mask=~present)
-            columns[text_of(field)] = gather(self._data, starts[present], ends[present], rows)
+            columns[text_of(field)] = views(self._data, starts, ends, starts > 0)
         return [self._selection.apply(pa.record_batch(columns), self._label)]
 
 

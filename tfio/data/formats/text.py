@@ -11,8 +11,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from tfio.data.formats.arrays import Positions, gather
 from tfio.data.formats.base import Piece, Skipped
-from tfio.data.formats.framed import Chunk, Framed, Positions, Window, gather
+from tfio.data.formats.framed import Chunk, Framed, Window
 from tfio.data.formats.stream import Bytes
 from tfio.errors import DataLossError
 
@@ -50,6 +51,10 @@ class Records:
     def stretch(self) -> Bytes:
         """From the first record to the last, with all that lies between."""
         return self.data[self.starts[0] : self.ends[-1]]
+
+    def block_bytes(self) -> int:
+        """Arrow's parsers are quickest on blocks that fit a core's cache, but a block must hold a record."""
+        return max(256 << 10, 2 * int(np.diff(self.starts, append=self.ends[-1]).max()) + 2)
 
     def values(self) -> pa.Array:
         return gather(self.data, self.starts, self.ends)

@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from tfio.data.formats.columns import shaped
+from tfio.data.formats.arrays import numbers, shaped
 from tfio.data.formats.npy import read_header
-from tfio.data.formats.rows import FixedRows, Layout, read_exactly
+from tfio.data.formats.rows import FixedRows, Layout
+from tfio.data.formats.stream import allocate, read_exactly
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
@@ -59,10 +60,13 @@ class Tokens(FixedRows):
 
         def load(start: int, stop: int) -> pa.RecordBatch:
             span = (stop - start - 1) * self.stride + self.length
-            tokens = read_exactly(source, offset + start * self.stride * item_bytes, span * item_bytes)
-            rows = np.lib.stride_tricks.sliding_window_view(tokens.view(self.dtype), self.length)
-            flat = np.ascontiguousarray(rows[:: self.stride], native).ravel()
-            return pa.record_batch({"tokens": shaped(pa.array(flat), [self.length])})
+            tokens = read_exactly(
+                source, offset + start * self.stride * item_bytes, allocate(span * item_bytes)
+            )
+            values = tokens.view(self.dtype)
+            if self.stride != self.length:
+                values = np.lib.stride_tricks.sliding_window_view(values, self.length)[:: self.stride].copy()
+            return pa.record_batch({"tokens": shaped(numbers(values), [self.length])})
 
         schema = pa.schema({"tokens": pa.list_(pa.from_numpy_dtype(native), self.length)})
         count = max(0, (total - self.length) // self.stride + 1)

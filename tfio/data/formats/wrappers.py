@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
 from tfio.fs.source import Source
 
@@ -68,6 +70,9 @@ class Metered(_Wrapper):
 
     def read(self, source: Source, **span: Any) -> Iterator[Task]:
         return self.format.read(_MeteredSource(source, self._report), **span)
+
+    def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
+        return self.format.read_together([_MeteredSource(source, self._report) for source in sources])
 
     def scan_index(self, source: Source) -> ShardIndex:
         return self.format.scan_index(_MeteredSource(source, self._report))

@@ -136,13 +136,15 @@ def their_datasets(case: Case) -> dict[str, Callable[[], Any]]:
 
 
 def rate(case: Case, dataset: Iterable[Any]) -> float:
-    """Thousands of records a second, over whole passes, after a few batches to warm up."""
-    for _ in itertools.islice(dataset, 8):
-        pass
-    total = case.shards * case.per_shard
+    """Thousands of records a second, over whole passes, after a moment to warm up."""
     wake_memory(256 << 20)
+    warm = time.perf_counter() + 0.2
+    for _ in dataset:
+        if time.perf_counter() > warm:
+            break
+    total = case.shards * case.per_shard
     passes, began = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - began) < 0.5:
+    while (seconds := time.perf_counter() - began) < 0.4:
         assert sum(1 for _ in dataset) >= total / case.batch_size
         passes += 1
     return passes * total / seconds / 1e3
@@ -184,7 +186,10 @@ def run(bench: Bench) -> None:
     rows = {work: row for title, row in ROWS.items() if bench.wants(work := f"TFRecord batches: {title}")}
     cases = [case for case, _ in rows.values()]
     for case in cases:
-        case.folder()
+        for path in case.folder().iterdir():
+            with path.open("rb") as file:  # Into the page cache, or the first contender would pay for that.
+                while file.read(1 << 20):
+                    pass
     # One process measures every row of a round, since importing TensorFlow takes as long as a row.
     rounds = [(call(ours, cases), call(theirs, cases)) for _ in range(bench.rounds if cases else 0)]
     for number, (work, (_, bar)) in enumerate(rows.items()):

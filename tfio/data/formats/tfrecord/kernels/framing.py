@@ -13,6 +13,7 @@ from tfio.data.formats.tfrecord.kernels.machine import (
     crc_instruction,
     load32,
     load64,
+    prefetch,
 )
 from tfio.data.formats.tfrecord.layout import FOOTER_BYTES, FRAME_BYTES, HEADER_BYTES
 
@@ -56,6 +57,7 @@ def _crc_lanes(crc: int, data: Bytes, start: int, lane: int, table: int) -> int:
     """Takes in four adjacent lanes side by side: the instruction's latency is several times its cost."""
     second = third = fourth = 0
     for at in range(start, start + lane, 8):
+        prefetch(data, start + 4 * (at - start + _LONG_LANE))  # The lanes hide the order from the CPU.
         crc = _crc_word(crc, load64(data, at))
         second = _crc_word(second, load64(data, at + lane))
         third = _crc_word(third, load64(data, at + 2 * lane))

@@ -103,6 +103,15 @@ def varint_ends(context: Any, builder: Any, array: Any, position: Any) -> Any:
     return builder.bitcast(builder.icmp_signed(">=", vector, vector.type(None)), _I64)
 
 
+@_operation(types.void, BYTES, I64)
+def prefetch(context: Any, builder: Any, array: Any, position: Any) -> None:
+    """Only a hint to the CPU's cache, so any position is safe."""
+    address = builder.gep(context.make_array(BYTES)(context, builder, array).data, [position])
+    signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # To read; to keep; data, not code.
+
+
 @_operation(I64, I64, I64)
 def shift_right(context: Any, builder: Any, value: Any, bits: Any) -> Any:
     """Shifts in zeros, where `>>` repeats the sign."""

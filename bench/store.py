@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import shutil
 import socketserver
+import ssl
 import sys
 import tempfile
 import threading
@@ -39,7 +40,12 @@ with, "reset" (no reply), "cut" (half the body) or "flip" (one wrong byte in the
 class Store:
     """Serves on threads of this process. Buckets come into being when they are first written to."""
 
-    def __init__(self, latency_seconds: float = 0.02, bytes_per_second: float | None = 100e6) -> None:
+    def __init__(
+        self,
+        latency_seconds: float = 0.02,
+        bytes_per_second: float | None = 100e6,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self.latency_seconds = latency_seconds
         self.bytes_per_second = bytes_per_second
         self.fault: Fault | None = None
@@ -56,7 +62,11 @@ class Store:
         self._folder = tempfile.mkdtemp(prefix="tfio-store-")
         self._server = _Server(("127.0.0.1", 0), Handler)
         self._server.store = self
-        self.endpoint = f"http://127.0.0.1:{self._server.server_address[1]}"
+        if tls:
+            self._server.socket = tls.wrap_socket(
+                self._server.socket, server_side=True, do_handshake_on_connect=False
+            )
+        self.endpoint = f"http{'s' * bool(tls)}://127.0.0.1:{self._server.server_address[1]}"
         self.options = storage_options(self.endpoint)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 

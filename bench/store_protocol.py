@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import socketserver
+import ssl
 import struct
 import time
 import uuid
@@ -191,6 +192,8 @@ class Handler(socketserver.StreamRequestHandler):
                             data = bytearray(os.pread(file.fileno(), stop - at, at - part_start))
                             data[len(data) // 2] ^= 0xFF
                             at += self.wfile.write(data)
+                        elif isinstance(self.connection, ssl.SSLSocket):
+                            at += self.wfile.write(os.pread(file.fileno(), stop - at, at - part_start))
                         while at < stop:
                             at += os.sendfile(
                                 self.connection.fileno(), file.fileno(), at - part_start, stop - at

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 import resource
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from bench.harness import Bench, call, generated, start, timed, upload, wake_memory
+from bench.harness import Bench, call, generated, scratch, start, timed, upload, wake_memory
 
 MIB = 1 << 20
 SIZE = 512 * MIB
@@ -72,10 +74,10 @@ def crt_opener(url: str, small: str) -> Callable[[], IO[bytes]]:
     return lambda: Parts(url)
 
 
-def in_order(who: str, url: str) -> float:
+def in_order(who: str, url: str, chunk_bytes: int = MIB) -> float:
     open_file = opener(who, url)
     wake_memory()
-    return SIZE / 1e6 / timed(lambda: drain(open_file()))
+    return SIZE / 1e6 / timed(lambda: drain(open_file(), chunk_bytes))
 
 
 def at_random(who: str, url: str) -> float:
@@ -134,17 +136,39 @@ def run(bench: Bench) -> None:
     )
     bench.compare("Remote 512 MiB, cold, in order: CRT client", "MB/s", cold("s3torchconnector"), bar=1.2)
 
-    with bench.new_cache() as env:
+    with bench.new_cache() as env, scratch() as folder:
+        # The plain file is written now, as the blocks are, so that both sit in the page cache alike.
         call(in_order, "tfio", url, env=env)
+        wake_memory()
+        plain = shutil.copy(path, folder)
 
-        def warm(work: Callable[[str, str], float]) -> dict[str, Callable[[], float]]:
+        def warm(work: Callable[..., float], *args: int) -> dict[str, Callable[[], float]]:
             return {
-                "tfio": lambda: call(work, "tfio", url, env=env),
-                "plain file": lambda: call(work, "plain file", str(path)),
+                "tfio": lambda: call(work, "tfio", url, *args, env=env),
+                "plain file": lambda: call(work, "plain file", plain, *args),
             }
 
-        bench.compare("Remote 512 MiB, warm, in order, new process", "MB/s", warm(in_order), bar=0.5)
+        work, note = (
+            "Remote 512 MiB, warm, new process",
+            "Includes the 20 ms that the open waits for the signature",
+        )
+        bench.compare(f"{work}, 1 MiB reads", "MB/s", warm(in_order), bar=0.5, note=note)
+        bench.compare(f"{work}, 16 MiB reads", "MB/s", warm(in_order, 16 * MIB), bar=0.5)
         bench.compare("Warm random 4 KiB reads over 512 MiB", "µs", warm(at_random), better="lower", bar=0.2)
+
+    def on_other_stores(latency_seconds: float, measure: Callable[[], float]) -> float:
+        usual, bench.store.latency_seconds = bench.store.latency_seconds, latency_seconds
+        try:
+            return measure()
+        finally:
+            bench.store.latency_seconds = usual
+
+    for milliseconds in (1, 150):
+        contenders = {
+            name: functools.partial(on_other_stores, milliseconds / 1000, measure)
+            for name, measure in cold("s3torchconnector").items()
+        }
+        bench.compare(f"Remote 512 MiB, cold, in order, {milliseconds} ms to first byte", "MB/s", contenders)
 
     def shared() -> float:
         before = bench.store.counts["bytes_sent"]

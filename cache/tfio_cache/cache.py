@@ -122,7 +122,7 @@ class BlockCache:
             self.counters.evicted_by_removal += self.memory.remove_other_versions(version)
         stamp = self.stamp(filename)
         loader = Loader(self, disk, version, fetch, stamp=stamp, max_age=max_age, scan=scan, fresh=fresh)
-        file = file_class()(self, disk, version, loader, stamp=stamp, max_age=max_age, private=private)
+        file = file_class()(self, disk, version, loader, max_age=max_age, private=private)
         with self._lock:
             self._files.add(file)
             self._loaders.add(loader)

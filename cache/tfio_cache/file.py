@@ -47,7 +47,6 @@ class CachedFile:
         version: Version,
         loader: Loader,
         *,
-        stamp: bytes,
         max_age: float,
         private: bool,
     ) -> None:
@@ -61,7 +60,6 @@ class CachedFile:
         self._cache = cache
         self._disk = disk
         self._key = version.encode()
-        self._stamp = stamp
         self._max_age = max_age
         self._private = private
         self._flights: dict[int, Flight] = {}  # Changed under the scheduler's lock.
@@ -131,6 +129,7 @@ class CachedFile:
         self._let_go()
         with suppress(OSError):
             self._cache.remove_file(self.version.filename)
+        self.loader.stamp = self._cache.stamp(self.version.filename)
 
     def close(self, *, wait: bool = True) -> None:
         """Cancels read-ahead. With `wait`, what has been read is on disk by the time this returns."""
@@ -196,7 +195,7 @@ class CachedFile:
                 if block is not None and start + len(out) < len(block.data):
                     cache.in_hand.add(self._in_hand, index, block)
             if block is None and index not in self._descriptors:
-                block = self._in_hand.get(index) or cache.memory.get((self.version, self._stamp, index))
+                block = self._in_hand.get(index) or cache.memory.get((self.version, self.loader.stamp, index))
                 if block is not None and self._expired(block):
                     block = None
             if block is not None:
@@ -260,7 +259,7 @@ class CachedFile:
         if self._cache.memory.has_room(block.length):
             data = memoryview(bytearray(block.length))
             block.readinto(0, data)
-            key = (self.version, self._stamp, index)
+            key = (self.version, self.loader.stamp, index)
             self._cache.memory.put(key, MemoryBlock(data, block.fetched_at, block.expires_at))
             DESCRIPTORS.discard(self._descriptors, index)
 
@@ -299,15 +298,16 @@ class CachedFile:
             needed=request.needed,
             small=request.small,
         )
-        if keep and cache.stamp(self.version.filename) == self._stamp:
-            memory.put((self.version, self._stamp, index), block)
+        if keep and cache.stamp(self.version.filename) == self.loader.stamp:
+            memory.put((self.version, self.loader.stamp, index), block)
         cache.scheduler.release(flight)
         return block, not flight.shared
 
-    def _present(self, index: int) -> bool:
+    def holds(self, index: int) -> bool:
+        """Whether a block is cached or on its way."""
         if index in self._flights or index in self._descriptors or index in self._in_hand:
             return True
-        if (self.version, self._stamp, index) in self._cache.memory:
+        if (self.version, self.loader.stamp, index) in self._cache.memory:
             return True
         if self._disk is None or index in self.loader.unusable:
             return False
@@ -328,11 +328,11 @@ class CachedFile:
         index = first
         while index < stop:
             urgent = needed and index == first
-            if not urgent and self._present(index):
+            if not urgent and self.holds(index):
                 index += 1
                 continue
             end = index + 1
-            while end < min(stop, index + per_request) and not self._present(end):
+            while end < min(stop, index + per_request) and not self.holds(end):
                 end += 1
             request = Request(self.loader.load, needed=needed, small=stop - first <= 2)
             with scheduler.lock:
@@ -342,7 +342,7 @@ class CachedFile:
                     if not urgent:
                         break
                     end, request.overdrawn = index + 1, True
-                if urgent and (self.version, self._stamp, index) in self._cache.memory:
+                if urgent and (self.version, self.loader.stamp, index) in self._cache.memory:
                     break
                 while index < end and index not in self._flights:
                     scheduler.add(request, index, self.version.block_length(index), self._flights)

@@ -38,7 +38,8 @@ class Loader:
         self._disk = disk
         self._version = version
         self._fetch = fetch
-        self._stamp = stamp
+        self.stamp = stamp
+        """The file's removal stamp when it was opened."""
         self._max_age = max_age
         self.scan = scan
         self._current_at = cache.clock() if fresh else None
@@ -72,7 +73,7 @@ class Loader:
         return block_name(self.digest, flight.index)
 
     def _key(self, flight: Flight) -> Key:
-        return (self._version, self._stamp, flight.index)
+        return (self._version, self.stamp, flight.index)
 
     def _share(self, flight: Flight) -> bool:
         """Whether this process has the block already, after waiting for a fetch of it that is under way."""

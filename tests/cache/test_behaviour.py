@@ -220,6 +220,14 @@ def test_removing_a_file_spares_the_others(make):
     assert (len(a.calls), len(b.calls)) == (4, 2)
 
 
+def test_discard_makes_the_same_handle_fetch_again(make):
+    replies = [b"bad!", b"good"]
+    with make(2).open("a", "v1", 4, lambda offset, size: replies.pop(0)) as file:
+        assert file.read(0, 4) == b"bad!"
+        file.discard()
+        assert file.read(0, 4) == file.read(0, 4) == b"good"
+
+
 def test_flush_discards_everything(make):
     origin, cache = Origin(16), make(2)
     origin.check(cache)

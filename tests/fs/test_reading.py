@@ -5,14 +5,20 @@ import multiprocessing
 import os
 import pickle
 import random
+import ssl
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import tfio
+from bench.store import Store
 from tests import servers
 from tests.cache.support import Gate, content
+from tfio.fs.backends.s3_direct import _route
+from tfio.fs.backends.wire import Wire
+from tfio_cache.holdings import DESCRIPTORS
 
 MIB = 1 << 20
 
@@ -157,8 +163,6 @@ def test_a_proxy_is_not_bypassed(store, monkeypatch):
     monkeypatch.setenv("http_proxy", store.endpoint)
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.delenv("NO_PROXY", raising=False)
-    from tfio.fs.backends.s3_direct import _route
-
     assert _route(f"{store.endpoint}/b/k", {}, "k") is None
     monkeypatch.delenv("http_proxy")
     assert _route(f"{store.endpoint}/b/k", {}, "k").base == f"{store.endpoint}/b/"
@@ -219,10 +223,6 @@ def test_the_interpreter_exits_with_readahead_stalled(store, ending):
 
 
 def test_a_thousand_open_files_stay_within_the_descriptor_and_thread_budgets(store, monkeypatch):
-    import threading
-
-    from tfio_cache.holdings import DESCRIPTORS
-
     monkeypatch.setattr(DESCRIPTORS, "limit", 50)
     config = tfio.Config(cache={"memory_size": 0}, fetch={"connections": 4})
     urls = [store.put(f"b/{number}", b"%020000d" % number) for number in range(1000)]
@@ -236,3 +236,33 @@ def test_a_thousand_open_files_stay_within_the_descriptor_and_thread_budgets(sto
         tfio.get_cache(config).finish()
     assert len(os.listdir("/dev/fd")) <= descriptors + 50 + 20
     assert threading.active_count() <= threads + 20
+
+
+def test_the_far_end_of_a_50_gib_object_costs_one_block(store, tmp_path):
+    with open(tmp_path / "sparse", "wb") as sparse:
+        sparse.seek((50 << 30) - 3)
+        sparse.write(b"end")
+    with tfio.open(store.link("b/k", tmp_path / "sparse")) as file:
+        file.seek(-4, os.SEEK_END)
+        assert file.read() == b"\0end"
+    assert store.counts["bytes_sent"] == MIB
+
+
+def test_direct_requests_check_the_servers_certificate(store, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    with Store(0, None, tls=context) as secure:
+        options = {**secure.options, "client_kwargs": {"verify": str(certificate)}}
+        secure.log, data = [], content(3 * MIB)
+        assert tfio.open(secure.put("b/k", data), storage_options=options).read() == data
+        assert not any(
+            "amz-sdk-request" in request.headers for request in secure.log if request.method == "GET"
+        )
+        with (
+            pytest.raises(ssl.SSLCertVerificationError),
+            Wire(1, 5).request("GET", f"{secure.endpoint}/b/k", {}),
+        ):
+            pass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import aiohttp
@@ -36,22 +35,6 @@ class S3Reader:
         self._split = split
         self._fs = fs
         self.direct = DirectS3(fs, connections)
-
-    def quick_stat(self, url: str) -> Entry | None:
-        """The object's entry, if one direct request finds it."""
-        bucket, key, version = self._split(url)
-        if not key or key.endswith("/") or version:
-            return None
-        try:
-            with self.direct.request("HEAD", bucket, key, {}) as reply:
-                if reply.status != 200:
-                    return None
-                modified = parsedate_to_datetime(reply.headers["Last-Modified"]).timestamp()
-                return Entry(
-                    url, int(reply.headers["Content-Length"]), _signature(reply.headers["ETag"]), modified
-                )
-        except (*WIRE_ERRORS, TypeError, ValueError):
-            return None
 
     def read(self, entry: Entry, offset: int, size_bytes: int, sink: Sink) -> None:
         bucket, key, version = self._split(entry.url)

@@ -25,6 +25,8 @@ class Config:
 
     cache: CacheSettings
     fetch: FetchSettings
+    rules: tuple[str, ...]
+    """The rules' canonical prefixes."""
     layer: Layer
     """Each setting that is not a default, with its source."""
     _plain: UrlSettings
@@ -67,6 +69,7 @@ class Config:
         cache = CacheSettings(**{"directory": given.get("directory") or default_directory(), **given})
         vars(self).update(
             layer=layer,
+            rules=tuple(layer.rules),
             cache=cache,
             fetch=FetchSettings(**_values(layer.tables["fetch"])),
             _plain=UrlSettings(cache.block_size, cache.max_age, cache.stat_max_age),
@@ -95,7 +98,7 @@ class Config:
 
     def __repr__(self) -> str:
         # Rules may hold secrets. The address keeps two configurations apart for fsspec, which keys on repr.
-        rules = f", {len(self.layer.rules)} rules at {id(self):#x}" if self._rules else ""
+        rules = f", {len(self.rules)} rules at {id(self):#x}" if self._rules else ""
         return f"<Config {self.cache}, {self.fetch}{rules}>"
 
 

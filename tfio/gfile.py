@@ -232,6 +232,8 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False, **how: Unpack[
     if normalize(source) == normalize(target):
         return
     require_parent(storage, target)
+    if is_folder and normalize(target)[1].startswith(posixpath.join(normalize(source)[1], "")):
+        raise InvalidArgumentError(errno.EINVAL, "A folder cannot go inside itself", redact(source))
     if overwrite and storage.exists(target):
         if isdir(target, **how) != is_folder:
             raise os_error(errno.ENOTDIR if is_folder else errno.EISDIR, target)

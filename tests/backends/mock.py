@@ -97,13 +97,15 @@ class _Server(ThreadingHTTPServer):
 class Mock:
     """`before(request)` may give a response instead of `answer`; `after(request, response)` may change it."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.log = []
         self.bytes_sent = 0
         self.before = self.after = None
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.mock = self
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
 
     def answer(self, request):
@@ -120,8 +122,8 @@ class Mock:
 class Site(Mock):
     """Serves `files`, by path and query or else by path, as well as its `quirks` let it."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, tls=None):
+        super().__init__(tls)
         self.files = {}
         self.quirks = set()
         self._modified = int(time.time()) - 10_000

@@ -59,6 +59,15 @@ def test_the_public_entry_points_read(place):
 
 
 @everywhere
+def test_a_dataset_is_read_from_a_pattern_or_a_folder(place):
+    for shard in range(3):
+        place.put(f"d/part {shard}.txt", f"{shard}a\n{shard}b\n".encode())
+    for url in (place.at("d/part *.txt"), place.at("d")):
+        lines = [next(iter(row.values())) for row in tfio.Dataset(url, storage_options=place.options)]
+        assert lines == ["0a", "0b", "1a", "1b", "2a", "2b"]
+
+
+@everywhere
 def test_missing_files_and_folders_raise_built_in_errors(place):
     storage = place.storage
     place.put("d/f", b"x")

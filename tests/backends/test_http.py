@@ -3,6 +3,9 @@
 import gzip
 import os
 import pickle
+import ssl
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -411,3 +414,41 @@ def test_an_index_page_lists_only_its_own_children(site, storage):
     ]
     with pytest.raises(OSError, match="nested more than"):
         storage.listing(f"{site.url}/d/", recursive=True)
+
+
+def test_https_needs_a_certificate_that_is_trusted(tmp_path, storage):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command = [*make.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    servers.need("openssl", servers.find_program("openssl"))
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificate, key)
+    with Site(tls) as site:
+        url = site.put("f", DATA)
+        trusting = small_blocks({"ssl": ssl.create_default_context(cafile=certificate)})
+        for file in (url, trusting.stat(url)):
+            with pytest.raises(ConnectionError, match="certificate is not trusted"):
+                storage.read_bytes(file)
+        assert trusting.read_bytes(url) == DATA
+        script = "import sys, tfio; sys.stdout.buffer.write(tfio.open(sys.argv[1]).read())"
+        environment = {**os.environ, "SSL_CERT_FILE": str(certificate)}
+        assert (
+            subprocess.check_output([sys.executable, "-c", script, site.put("g", OTHER)], env=environment)
+            == OTHER
+        )
+
+
+def test_the_standard_librarys_server_is_listed_read_and_cached(tmp_path, storage):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "a b.bin").write_bytes(DATA)
+    os.utime(tmp_path / "d" / "a b.bin", (1e9, 1e9))
+    port = servers.free_port()
+    with servers.serving(
+        [sys.executable, "-m", "http.server", "-b", "127.0.0.1", str(port)], port, folder=tmp_path
+    ):
+        for fetched in (len(DATA), 0):
+            [entry] = storage.glob(f"http://127.0.0.1:{port}/*/a *")
+            assert storage.read_bytes(entry) == DATA
+            assert storage.cache.stats().bytes_fetched == fetched
+            forget_memory(storage)

@@ -7,6 +7,7 @@ import pytest
 import tfio
 from tests.backends.helpers import BLOCK, forget_memory, payload, small_blocks
 from tests.backends.hub import TOKEN
+from tests.backends.mock import Response
 
 DATA = payload(4 * BLOCK)
 
@@ -103,6 +104,15 @@ def test_an_exclusive_write_loses_to_a_commit_that_comes_just_before_it(hub, on_
     with pytest.raises(FileExistsError):
         on_hub.storage.write_bytes(on_hub.at("f"), b"mine", exclusive=True)
     assert on_hub.get("f") == b"theirs"
+
+
+def test_an_append_whose_reply_was_lost_is_made_once(hub, on_hub):
+    on_hub.put("log", b"a")
+    lost = iter([Response(503)])
+    hub.after = lambda request, _: "/commit/" in request.path and next(lost, None)
+    with on_hub.storage.writer(on_hub.at("log"), append=True) as file:
+        file.write(b"b")
+    assert (on_hub.get("log"), next(lost, None)) == (b"ab", None)
 
 
 def test_a_folder_is_removed_in_one_commit(hub, on_hub):

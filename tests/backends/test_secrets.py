@@ -5,6 +5,7 @@ import gc
 import logging
 import pickle
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -113,6 +114,17 @@ def test_http(site, watch, form):
 )
 def test_malformed_urls(watch, url):
     watch.fails(tfio.open, url)
+    watch.finds_none(SECRET)
+
+
+def test_an_http_folder_with_a_query(on_nginx, watch):
+    on_nginx.put("d/s/f", DATA)
+    storage, url = small_blocks(stat_max_age=60), on_nginx.at(f"d?token={SECRET}")
+    for _ in range(2):
+        [entry] = storage.listing(url, recursive=True, remembered=True)
+        assert entry.url == on_nginx.at(f"d/s/f?token={SECRET}")
+    with tfio.local_path(url) as path:
+        assert (Path(path) / "s" / "f").read_bytes() == DATA
     watch.finds_none(SECRET)
 
 

@@ -129,7 +129,7 @@ def needs_real_folders(root, verb, path, other, *_):
     return False
 
 
-@pytest.mark.parametrize(("kind", "seed"), [("memory", 0), ("memory", 1), ("s3", 2), ("s3", 3)])
+@pytest.mark.parametrize(("kind", "seed"), [("memory", 0), ("memory", 12), ("s3", 2), ("s3", 3)])
 def test_operations_on_a_store_match_tensorflow_on_a_local_disk(tf, tmp_path, store, kind, seed):
     chance, theirs = random.Random(seed), str(tmp_path)
     ours = "s3://b" if kind == "s3" else f"memory://{uuid.uuid4().hex}"

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tfio import gfile
+from tfio.fs import tf_file
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -77,6 +78,17 @@ def test_garbage_collection_publishes_nothing_and_warns(url, caplog, wrapper):
     del file
     assert read(url) == b"old"
     assert caplog.text.count("never closed") == 1
+
+
+def test_much_written_after_a_flush_waits_on_disk(url, monkeypatch):
+    monkeypatch.setattr(tf_file, "_SPOOL_BYTES", 5)
+    with gfile.GFile(url, "w") as file:
+        for number, text in enumerate(["a", "bcd", "efgh", "ij", "klmnopq"]):
+            file.write(text)
+            if number in (0, 3):
+                file.flush()
+        assert read(url) == b"abcdefghij"
+    assert read(url) == b"abcdefghijklmnopq"
 
 
 def test_a_log_can_record_an_exception(url):

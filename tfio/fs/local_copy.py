@@ -21,7 +21,6 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,7 @@ from tfio.fs.backends.clients import digest, failure
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike, normalize
+from tfio.fs.workers import FILES
 
 _FOLDER_NAME = "tfio-copies-v1"
 _LOCK_NAME = re.compile(r"[0-9a-f]{32}\.lock")
@@ -207,15 +207,16 @@ def _download(storage: Storage, folder: Path, files: dict[str, Entry]) -> None:
 
     def fetch(path: str) -> None:
         entry, target = files[path], folder / path
-        target.parent.mkdir(parents=True, exist_ok=True)
         buffer = memoryview(bytearray(min(entry.size + 1, _CHUNK_BYTES)))
         with storage.reader(entry) as source, open(target, "xb") as copy:
             while not stopping and (found := source.readinto(buffer)):
                 copy.write(buffer[:found])
             os.fchmod(copy.fileno(), 0o400)
 
-    with ThreadPoolExecutor(storage.config.fetch.connections, "tfio-copy") as pool:
-        try:
-            list(pool.map(fetch, files))
-        finally:
-            stopping = True
+    # Not in the threads: one that outlives an interrupt must not bring the folder back.
+    for above in {(folder / path).parent for path in files}:
+        above.mkdir(parents=True, exist_ok=True)
+    try:
+        list(FILES.map(fetch, files, storage.config.fetch.connections))
+    finally:
+        stopping = True

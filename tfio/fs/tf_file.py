@@ -7,7 +7,6 @@ import errno
 import io
 import logging
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -30,6 +29,7 @@ PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _MODES = ("r", "w", "a", "r+", "w+", "a+")
 _SPOOL_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 32 << 10
 
 
 class InvalidArgumentError(OSError, ValueError):
@@ -60,6 +60,7 @@ class GFile:
     _published = False
     _closed = False
     _written_bytes = 0
+    _spill_at = sys.maxsize  # When this much has been written, the spool moves from memory to disk.
     _known_size = 0  # The file was once this long, so a seek that far needs no check.
     _resume_at = 0
 
@@ -118,17 +119,12 @@ class GFile:
         if self._output is not None and "a" not in self._kind and not self._published:
             file: IO[bytes] = io.BytesIO()
         else:
-            file = self._storage.open(self._url, "rb")
+            path = self._storage.plain_path(self._url)
+            file = open(path, "rb", _BUFFER_BYTES) if path else self._storage.reader(self._url)  # noqa: SIM115
         if self._resume_at:
             file.seek(self._resume_at)
         self._input, self._known_size = file, 0
         return file
-
-    def _stop_reading(self) -> None:
-        """The next read opens the file again, at the same position."""
-        if (file := self._input) is not None:
-            self._input, self._resume_at = None, file.tell()
-            file.close()
 
     def read(self, n: int | None = -1) -> Any:
         """`n` bytes, or by default the rest; in text mode, up to three more that complete a character."""
@@ -224,6 +220,9 @@ class GFile:
         if self._output is None:
             self._writing()
         self._written_bytes += self._output.write(data)
+        if self._written_bytes > self._spill_at:
+            held, self._output, self._spill_at = self._output, tempfile.TemporaryFile(), sys.maxsize  # noqa: SIM115
+            self._output.write(held.getbuffer())
 
     def flush(self) -> None:
         """Publishes what has been written, unless a wrapper calls it while it is closed by an exception."""
@@ -233,7 +232,9 @@ class GFile:
             self._output.flush()
         elif not (self._failure() and _by_wrapper(sys._getframe(1))):
             self._publish()
-        self._stop_reading()
+        if self._input is not None:  # The next read opens the new version, at the same position.
+            file, self._input, self._resume_at = self._input, None, self._input.tell()
+            file.close()
 
     def _failure(self) -> str | None:
         error = sys.exception()
@@ -242,21 +243,22 @@ class GFile:
         return "it was never closed" if not self._published and _collecting() else None
 
     def _publish(self) -> None:
+        output, appender = self._output, self._log
         if not self._published:
-            self._output.flush()
-            self._output.raw.close()
-            self._output = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
+            output.flush()
+            output.raw.close()
             self._published = True
-        elif self._output.tell():
+        elif output.tell():
             if os.getpid() != self._pid:
-                raise OSError(errno.EBADF, "Only the process that opened this file can write it", self._url)
-            self._log = self._log or self._storage.writer(self._url, append=True)
-            self._output.seek(0)
-            shutil.copyfileobj(self._output, self._log, _CHUNK_BYTES)
-            self._output.seek(0)
-            self._output.truncate()
-        if self._log is not None:
-            self._log.flush()
+                raise os_error(errno.EBADF, self._url)
+            appender = self._log = appender or self._storage.writer(self._url, append=True)
+            output.seek(0)
+            while data := output.read(_CHUNK_BYTES):
+                appender.write(data)
+            output.close()
+        self._output, self._spill_at = io.BytesIO(), self._written_bytes + _SPOOL_BYTES
+        if appender is not None:
+            appender.flush()
 
     def close(self) -> None:
         """Publishes the file; in the modes "w" and "a", even if nothing was written."""
@@ -278,7 +280,7 @@ class GFile:
         """Closes the file and publishes nothing more, with a warning if there is a `reason`."""
         output, appender, reader = self._output, self._log, self._input
         self._output = self._log = self._input = self._exception_at_open = None
-        self._closed, self._resume_at = True, 0
+        self._closed, self._resume_at, self._spill_at = True, 0, sys.maxsize
         if reader is not None:
             reader.close()
         if output is None:

@@ -7,6 +7,7 @@ are served by a CDN, through a signed link that names the content and is used un
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import tempfile
 import threading
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
 
 _MOST_RENAMES = 5
 _NO_REPOSITORY = "no such repository, or it is private and the token does not cover it"
+
+
+class _Overtaken(TransientError):
+    """The branch is no longer at the commit that was to be the parent."""
 
 
 class _Resolved(NamedTuple):
@@ -223,6 +228,7 @@ class _HubUpload(Upload):
         self._backend = backend
         self._replacing = replacing
         self._spool: IO[bytes] | None = None
+        self._maybe_published = False  # A commit was sent, and no answer came.
 
     def start(self) -> None:
         self.abort()
@@ -245,21 +251,36 @@ class _HubUpload(Upload):
             if place.is_bucket:
                 backend.api.batch_bucket_files(place.id, add=[(content, place.path_in_repo)])
             else:
-                operation = CommitOperationAdd(place.path_in_repo, content)
-                backend.commit(self.url, [operation], "Upload", self._parent(place))
+                self._commit(place, CommitOperationAdd(place.path_in_repo, content))
         self.abort()
 
-    def _parent(self, place: Any) -> str | None:
-        """The commit at which the upload's condition was seen to hold, if it has one."""
-        if not (self.exclusive or self._replacing):
-            return None
-        parent: str = self._backend.api.repo_info(**_repo(place)).sha
-        found = self._backend.current(self.url, parent)
-        if self._replacing and not (found and self._replacing.signature in found.hashes):
-            raise changed(self._replacing)
-        if self.exclusive and found:
-            raise os_error(errno.EEXIST, self.url)
-        return parent
+    def _commit(self, place: Any, operation: Any) -> None:
+        """A condition is checked at one commit, which is then named as the parent."""
+        backend, parent = self._backend, None
+        if self.exclusive or self._replacing:
+            parent = backend.api.repo_info(**_repo(place)).sha
+            found = backend.current(self.url, parent)
+            if found and self._maybe_published and found.hashes & self._own_hashes():
+                return
+            if self._replacing and not (found and self._replacing.signature in found.hashes):
+                raise changed(self._replacing)
+            if self.exclusive and found:
+                raise os_error(errno.EEXIST, self.url)
+        try:
+            backend.commit(self.url, [operation], "Upload", parent)
+        except TransientError as error:
+            self._maybe_published |= not isinstance(error, _Overtaken)
+            raise
+
+    def _own_hashes(self) -> set[str]:
+        """As Git and as LFS would name the file."""
+        assert self._spool is not None
+        hashes = hashlib.sha1(b"blob %d\0" % self._spool.seek(0, os.SEEK_END)), hashlib.sha256()
+        self._spool.seek(0)
+        while data := self._spool.read(1 << 20):
+            for total in hashes:
+                total.update(data)
+        return {total.hexdigest() for total in hashes}
 
     def abort(self) -> None:
         if self._spool is not None:
@@ -293,7 +314,7 @@ def _translated(error: Exception, url: str) -> OSError | None:
         if isinstance(error, errors.RepositoryNotFoundError) and not isinstance(error, errors.GatedRepoError):
             return failure(errno.ENOENT, url, _NO_REPOSITORY)
         if status in (409, 412):
-            return TransientError(f"{redact(url)}: another commit came first")
+            return _Overtaken(f"{redact(url)}: another commit came first")
         return status_failure(status, url, " ".join((error.server_message or "").split()))
     if type(error).__module__.startswith(("httpx", "httpcore")):
         return TransientError(f"{redact(url)}: the request broke off ({type(error).__name__})")

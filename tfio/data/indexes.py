@@ -15,7 +15,6 @@ import xxhash
 
 from tfio.data.formats.base import Format, ShardIndex
 from tfio.data.threads import Crew
-from tfio.errors import DataLossError
 from tfio.fs.backends.base import SETTLE_SECONDS
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
@@ -181,7 +180,7 @@ def decode(stored: bytes, subject: dict[str, Any], label: str) -> ShardIndex | N
         return None
     _, version, header_bytes = _PREFIX.unpack_from(body)
     if version > _VERSION:
-        raise DataLossError(
+        raise ValueError(
             f"{label}: is an index of version {version}, and this tfio reads up to {_VERSION}; upgrade tfio"
         )
     try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
+import os
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 
-from tfio.config import ConfigLike
+from tfio.config import ConfigLike, default_config
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike
 
@@ -28,6 +30,11 @@ def open(
     A file opened for writing appears whole when it is closed; after an exception, or its `abort`, it does not
     appear at all. Append mode keeps what was written.
     """
+    if mode == "rb" and config is encoding is errors is newline is None:
+        path = os.fspath(url)
+        # Opening a small local file takes so little that any other look at its name would show.
+        if ":" not in path and path[:1] != "~" and not default_config().rules:
+            return builtins.open(path, "rb")
     return Storage(config, storage_options).open(url, mode, encoding=encoding, errors=errors, newline=newline)
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import bisect
 import io
 import sys
+from contextlib import suppress
 from typing import Any
 
+from tfio.errors import FileChangedError
 from tfio.fs.reader import Reader
 from tfio.fs.source import Source
 
 SUFFIXES = (".parquet", ".parq", ".pq")
-_GROWTH = 16  # Row groups asked for ahead, for each one read after the first.
+_MOST_GROUPS = 32
+_GROWTH = 4  # Row groups asked for ahead, for each one read after the first.
 _MOST_FOOTER_BYTES = 64 << 20
 
 
@@ -26,7 +29,7 @@ class ColumnAhead:
         self._metadata = metadata
         self._starts = [self._span(group, 0)[0] for group in range(metadata.num_row_groups)]
         self._groups: set[int] = set()
-        self._reached: dict[int, int] = {}  # For each column read, the first group not yet asked for.
+        self._asked: dict[int, set[int]] = {}  # For each column read, the groups asked for.
 
     def _span(self, group: int, column: int) -> tuple[int, int]:
         chunk = self._metadata.row_group(group).column(column)
@@ -42,28 +45,30 @@ class ColumnAhead:
         for column in columns[first:]:
             if sum(self._span(group, column)) > offset + size_bytes:
                 break
-            self._reached.setdefault(column, 0)
+            self._asked.setdefault(column, set())
             self._groups.add(group)
-        stop = min(len(self._starts), group + 1 + _GROWTH * (len(self._groups) - 1))
         if len(self._groups) > 1:
-            self._ask(group, stop)
+            # Threads make the reads arrive a little out of order, so it also looks back.
+            reach = min(_GROWTH * (len(self._groups) - 1), _MOST_GROUPS)
+            self._ask(range(max(min(self._groups), group - reach), min(len(self._starts), group + 1 + reach)))
 
-    def _ask(self, first: int, stop: int) -> None:
-        for group in range(max(first, min(self._reached.values())), stop):
-            for column, reached in self._reached.items():
-                if group >= reached:
+    def _ask(self, groups: range) -> None:
+        for group in groups:
+            for column, asked in self._asked.items():
+                if group not in asked:
                     start, size = self._span(group, column)
                     if self._source.prefetch(start, size) < start + size:
                         return
-                    self._reached[column] = group + 1
+                    asked.add(group)
 
 
 def _ahead_for(source: Source) -> ColumnAhead | None:
     """Uses pyarrow only if the reader does."""
-    parquet = sys.modules.get("pyarrow.parquet")
+    if (parquet := sys.modules.get("pyarrow.parquet")) is None:
+        return None
     tail = source.read(max(0, source.size - 8), 8)
     length = int.from_bytes(tail[:4], "little") + 8
-    if parquet is None or tail[4:] != b"PAR1" or length > min(source.size, _MOST_FOOTER_BYTES):
+    if tail[4:] != b"PAR1" or length > min(source.size, _MOST_FOOTER_BYTES):
         return None
     footer = source.read(source.size - length, length)
     try:
@@ -73,18 +78,19 @@ def _ahead_for(source: Source) -> ColumnAhead | None:
 
 
 class ParquetReader(Reader):
-    """Looks at the footer only after its user has."""
+    """Looks at the footer at the first read from the middle of the file. By then it is usually cached."""
 
-    _footer_read = False
     _looked = False
     _ahead: ColumnAhead | None = None
+    _next = 0
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > 0:
             offset = self.tell()
-            if self._footer_read and not self._looked:
-                self._looked, self._ahead = True, _ahead_for(self.raw.source)
+            if not self._looked and offset != self._next and offset + size < self.raw.source.size - 8:
+                with suppress(FileChangedError):  # The read itself deals with that.
+                    self._looked, self._ahead = True, _ahead_for(self.raw.source)
             if self._ahead is not None:
                 self._ahead.before_read(offset, size)
-            self._footer_read |= offset + size == self.raw.source.size and offset > 0
+            self._next = offset + size
         return super().read(size)

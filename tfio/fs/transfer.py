@@ -67,6 +67,7 @@ class Transfer:
         self._storage = storage
         self._progress = progress or _silent
         self._exclusive = exclusive
+        self._connections = threading.Semaphore(storage.config.fetch.connections)
         self._unsynced_folders: set[str] = set()
         self._stopped = threading.Event()
 
@@ -93,8 +94,10 @@ class Transfer:
                 self._storage.makedirs(target)
                 arrived()
         files = [pair for pair in pairs if not pair[0].is_dir]
+        # Downloads get spare threads, so that connections are not idle while files are synced to disk.
+        spare = 2 if all(target.startswith("/") for _, target in files) else 1
         try:
-            for _ in FILES.map(self._copy, files, self._storage.config.fetch.connections):
+            for _ in FILES.map(self._copy, files, spare * self._storage.config.fetch.connections):
                 arrived()
             while self._unsynced_folders:
                 sync_folder(self._unsynced_folders.pop())
@@ -132,10 +135,11 @@ class Transfer:
         file: io.RawIOBase | io.BufferedIOBase
         if path := storage.plain_path(entry.url):
             file = io.FileIO(path)
-        elif isinstance(source := storage.source(entry), CachedSource) and not source.file._present(0):
+        elif isinstance(source := storage.source(entry), CachedSource) and not source.file.holds(0):
             source.close(wait=False)
             if entry.size <= CHUNK_BYTES:  # Quicker here than on the cache's threads.
-                storage.fetch(entry, 0, entry.size, Sink([buffer]))
+                with self._connections:
+                    storage.fetch(entry, 0, entry.size, Sink([buffer]))
                 yield buffer[: entry.size]
                 return
             file = storage.reader(dataclasses.replace(entry, settled=False))

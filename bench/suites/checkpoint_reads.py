@@ -16,6 +16,12 @@ from bench.harness import ROOT, Bench, call, generated, scratch, start, timed, u
 MIB = 1 << 20
 SIZE = 512 * MIB
 SMALL_TENSORS = 100_000
+# The fastest of the settings tried. By default it starts eight clients, which is slow on few cores.
+RUNAI_TUNED = {
+    "RUNAI_STREAMER_CONCURRENCY": "1",
+    "RUNAI_STREAMER_S3_MAX_CONNECTIONS": "64",
+    "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB": "512",
+}
 
 
 def model() -> dict[str, Any]:
@@ -117,6 +123,7 @@ LOADERS: dict[str, Callable[[str], dict[str, Any]]] = {
     "tfio": load_tfio,
     "tfio, as torch": functools.partial(load_tfio, framework="torch"),
     "Run:ai streamer": load_runai,
+    "Run:ai streamer, tuned": load_runai,
     "s3fs get + load_file": load_s3fs,
     "safetensors.numpy": load_safetensors,
     "safetensors.numpy, pread": functools.partial(load_safetensors, backend="pread"),
@@ -184,18 +191,27 @@ def run(bench: Bench) -> None:
     runai = {
         "RUNAI_STREAMER_S3_ENDPOINT": bench.store.endpoint,
         "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
-        "RUNAI_STREAMER_CONCURRENCY": "32",
     }
 
     def seconds(who: str, at: object, size_bytes: int = SIZE) -> float:
         with bench.new_cache() as env:
-            return call(load_seconds, who, str(at), size_bytes, env=env | runai)
+            env |= runai | (RUNAI_TUNED if who == "Run:ai streamer, tuned" else {})
+            return call(load_seconds, who, str(at), size_bytes, env=env)
 
     def speeds(at: object, *names: str) -> dict[str, Callable[[], float]]:
         return {name: lambda name=name: SIZE / 1e6 / seconds(name, at) for name in names}
 
     cold = speeds(url, "tfio, as torch", "Run:ai streamer", "s3fs get + load_file")
-    bench.compare("Remote 512 MiB safetensors, cold", "MB/s", cold, bar=2)
+    bench.compare("Remote 512 MiB safetensors, cold: peers' defaults", "MB/s", cold, bar=2)
+    cold = speeds(url, "tfio, as torch", "Run:ai streamer, tuned")
+    note = "One client with 64 connections. tfio also fills its disk cache."
+    bench.compare("Remote 512 MiB safetensors, cold: tuned peer", "MB/s", cold, bar=2, note=note)
+
+    def warm() -> float:
+        with bench.new_cache() as env:
+            return SIZE / 1e6 / [call(load_seconds, "tfio", url, SIZE, env=env) for _ in range(2)][1]
+
+    bench.compare("Remote 512 MiB safetensors, warm, new process", "MB/s", {"tfio": warm})
 
     def shared() -> float:
         before = bench.store.counts["bytes_sent"]

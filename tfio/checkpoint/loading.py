@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tfio.checkpoint.collector import collector_paused
-from tfio.checkpoint.dtypes import STORED, Array, bytes_of, resolve
+from tfio.checkpoint.dtypes import STORED, Array, DType, bytes_of, resolve
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.pieces import Fill, Parts, check, is_plain, tasks_for
 from tfio.checkpoint.schedule import Ahead, Task, run_tasks
-from tfio.checkpoint.table import Piece, Table, TensorInfo
+from tfio.checkpoint.table import Piece, Shape, Table, TensorInfo
 from tfio.errors import DataLossError
 
 Spans = Iterable[tuple[str, Piece]]
 
 _GROUP_BYTES = 32 << 20  # A stream reads this much at a time, so that small tensors share reads and threads.
 _GROUP_TENSORS = 4096
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def load(
@@ -57,13 +59,23 @@ def _plan(tensors: list[TensorInfo]) -> tuple[dict[str, Array], list[Task]]:
     arrays: dict[str, Array] = {}
     fills: list[Fill] = []
     for name, dtype, shape, pieces in tensors:
-        arrays[name] = array = np.empty(shape, dtype)
+        arrays[name] = array = _allocate(shape, dtype)
         for piece in pieces:
             box = piece.box
-            out = array if box is None else array[(*(slice(r.start, r.stop) for r in box), ...)]
+            out = array[tuple(slice(r.start, r.stop) for r in box)] if box else array
             fills.append(Fill(name, piece, out))
     fills.sort(key=lambda fill: (fill.piece.file.url, fill.piece.offset))
     return arrays, list(tasks_for(fills))
+
+
+def _allocate(shape: Shape, dtype: DType) -> Array:
+    """Starts a large array on a huge page. Otherwise its two ends take 512 page faults between them."""
+    size_bytes = math.prod(shape) * dtype.itemsize
+    # The last huge page is resident whole, which must not add more than a thirty-second.
+    if size_bytes < _HUGE_PAGE_BYTES or -size_bytes % _HUGE_PAGE_BYTES > size_bytes // 32 or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(size_bytes + _HUGE_PAGE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _HUGE_PAGE_BYTES)
 
 
 def in_stored_order(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:

@@ -50,7 +50,7 @@ def tasks_for(fills: Sequence[Fill]) -> Iterator[Task]:
             batch.append(fill)
             end = max(end, piece.offset + piece.size)
         elif is_plain(piece) and out.flags.c_contiguous:
-            yield from Parts(fill.name, piece, memoryview(bytes_of(out))).tasks()
+            yield from Parts(fill.name, piece, bytes_of(out).data).tasks()
         else:
             yield Task(*piece[:3], functools.partial(read_piece, fill))
     if batch:
@@ -70,7 +70,7 @@ def read_piece(fill: Fill, source: Source) -> None:
         if whole is not out:
             out[...] = whole
     else:
-        raw = memoryview(np.empty(piece.size, np.uint8))
+        raw = np.empty(piece.size, np.uint8).data
         with_refetch(source, lambda: _read_verified(name, piece, raw, source))
         unpack(piece, raw, 0, out)
 
@@ -134,7 +134,7 @@ def _read_range(piece: Piece, start: int, size_bytes: int, out: memoryview | Non
         read_exactly(source, piece.offset + start, out[start:end])
         return 0
     source.prefetch(piece.offset + start, size_bytes)
-    scratch = memoryview(np.empty(min(size_bytes, _STRIDE_BYTES) if out is None else 0, np.uint8))
+    scratch = np.empty(min(size_bytes, _STRIDE_BYTES) if out is None else 0, np.uint8).data
     crc = checksum.seed if checksum and not start else 0
     while start < end:
         stop = min(end, start + _STRIDE_BYTES - (piece.offset + start) % _STRIDE_BYTES)
@@ -152,7 +152,7 @@ def _read_verified(name: str, piece: Piece, out: memoryview, source: Source) -> 
 
 def _read_batch(fills: list[Fill], end: int, source: Source) -> None:
     start = fills[0].piece.offset
-    raw = memoryview(np.empty(end - start, np.uint8))
+    raw = np.empty(end - start, np.uint8).data
 
     def read() -> None:
         read_exactly(source, start, raw)

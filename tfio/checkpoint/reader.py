@@ -118,7 +118,7 @@ class Checkpoint(Mapping[str, Array]):
     def load(self, names: Iterable[str] | None = None, *, framework: Framework = "numpy") -> dict[str, Any]:
         """Reads all tensors, or those named, in parallel. Those that torch has no dtype for stay arrays."""
         convert, tensors = _converter(framework), self._chosen(names)
-        arrays = loading.load_stored(self._files, tensors, self._table.spans if names is None else ())
+        arrays = loading.load_stored(self._files, tensors, self._spans(tensors))
         return {name: convert(a) for name, a in arrays.items()} if convert else loading.resolved(arrays)
 
     def stream(
@@ -126,10 +126,8 @@ class Checkpoint(Mapping[str, Array]):
     ) -> Iterator[tuple[str, Any]]:
         """Yields names and tensors: all in the order of their bytes, or those named in the order given."""
         convert, tensors = _converter(framework), self._chosen(names)
-        if names is None:
-            pairs = loading.stream(self._files, loading.in_stored_order(tensors), self._table.spans)
-        else:
-            pairs = loading.stream(self._files, tensors)
+        tensors = loading.in_stored_order(tensors) if names is None else tensors
+        pairs = loading.stream(self._files, tensors, self._spans(tensors))
         return ((name, convert(array)) for name, array in pairs) if convert else pairs
 
     def chunks(self, names: Iterable[str]) -> Iterator[Iterator[Array]]:
@@ -138,7 +136,7 @@ class Checkpoint(Mapping[str, Array]):
         Use up each tensor's chunks before taking the next. Its checksum is verified after the last.
         """
         tensors = self._chosen(names)
-        return loading.chunks(self._files, tensors, self._table.spans if len(tensors) == len(self) else ())
+        return loading.chunks(self._files, tensors, self._spans(tensors))
 
     def verify(self, on_read: Callable[[int], None] | None = None) -> loading.Verdict:
         """Reads everything, keeping none of it. `on_read` is told of each step's bytes."""
@@ -153,6 +151,10 @@ class Checkpoint(Mapping[str, Array]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _spans(self, tensors: list[TensorInfo]) -> loading.Spans:
+        """A checksum over several tensors is worth its reading only if all of them are wanted."""
+        return self._table.spans if len(tensors) == len(self) else ()
 
     def _chosen(self, names: Iterable[str] | None) -> list[TensorInfo]:
         if names is None:

@@ -66,7 +66,7 @@ def _tasks(files: Files, tensor: TensorInfo, piece: Piece, wanted: list[range], 
         slice(bisect.bisect_left(indices, held.start), bisect.bisect_left(indices, held.stop))
         for indices, held in zip(wanted, box, strict=True)
     ]
-    out = out[(*places, ...)]
+    out = out[tuple(places)] if places else out
     if not out.size:
         return
     within = [

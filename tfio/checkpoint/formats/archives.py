@@ -139,7 +139,7 @@ class Member(NamedTuple):
 
 def _inflate(member: Member, within: Piece, source: Source, _: Piece, out: Array) -> None:
     direct = is_plain(within)
-    raw = memoryview(bytes_of(out) if direct else np.empty(within.size, np.uint8))
+    raw = (bytes_of(out) if direct else np.empty(within.size, np.uint8)).data
     at = -within.offset
     source.prefetch(*member.stored[1:3])
     for chunk in member.chunks(source, _CHUNK_BYTES):

@@ -89,7 +89,7 @@ class _Walk:
                     self._spend(32)
                     if group == "_modules":
                         self._module(f"{prefix}{_key_text(key)}.", member, depth + 1)
-                    elif isinstance(member, Call) and not isinstance(member.state, Pairs):
+                    elif member is not None:
                         self.visit(prefix + _key_text(key), member)
 
     def _children(self, path: str, children: Iterable[tuple[Any, Any]]) -> None:

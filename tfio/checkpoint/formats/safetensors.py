@@ -125,7 +125,7 @@ def write_elements(out: Writable, tensor: TensorInfo, parts: Iterable[Array]) ->
     for part in parts:
         if part.dtype != tensor.dtype:
             raise ValueError(f"{tensor.name!r} was declared as {tensor.dtype}, but is {part.dtype}")
-        data = memoryview(bytes_of(part))
+        data = bytes_of(part).data
         for start in range(0, len(data), _WRITE_BYTES):
             chunk = data[start : start + _WRITE_BYTES]
             crc = crc32c(chunk, crc)

@@ -58,7 +58,7 @@ def read_sharded(files: Files, index: Entry, read_shard: Callable[[Files, Entry]
     homes = parse_json(index, read_index(files, index), "the index").get("weight_map")
     if not isinstance(homes, dict) or not homes:
         raise damaged(index, "not a checkpoint index: it has no weight_map that names tensors")
-    names = {}
+    names: dict[str, None] = {}
     for home in homes.values():
         for name in home if isinstance(home, list) else [home]:
             if not isinstance(name, str) or not (name in names or stays_inside(name)):

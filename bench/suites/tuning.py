@@ -12,11 +12,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.harness import Bench, Result, call, generated, scratch, timed, upload, wake_memory
+from bench.store import Store
 from bench.suites.reads import SIZE, big_file
 
 MIB = 1 << 20
@@ -39,7 +41,7 @@ def skewed_reads(url: str, config: Any) -> None:
 
     rng = random.Random(0)
     with tfio.open(url, config=config) as file:
-        rows = rng.sample(range(file.size // 4096), 4000)
+        rows = rng.sample(range(file.seek(0, os.SEEK_END) // 4096), 4000)
         for row in rng.choices(rows, [1 / rank for rank in range(1, 4001)], k=800):
             file.seek(4096 * row)
             file.read(4096)
@@ -92,18 +94,21 @@ WORKLOADS = [
 ]
 
 
-def run_job(number: int, url: str, settings: dict[str, Any], warm_up: str) -> tuple[float, float]:
-    """Seconds and hit rate. The warm-up, with no cache, loads the libraries and kernels and connects."""
+def hit_rate(number: int, url: str, settings: dict[str, Any]) -> float:
     import tfio
 
-    workload = WORKLOADS[number]
-    trace = os.environ.pop("TFIO_TRACE", "")
-    workload.job(warm_up, None)
-    tfio.open("s3://tuning/small", config={**settings, "cache": {"disk_size": 0}}).read()
-    os.environ["TFIO_TRACE"] = trace
+    WORKLOADS[number].job(url, settings)
+    return tfio.get_cache(settings).stats().hit_rate
+
+
+def job_seconds(number: int, url: str, settings: dict[str, Any], local_file: str) -> float:
+    """The libraries and kernels are loaded, and the store connected, beforehand."""
+    import tfio
+
+    WORKLOADS[number].job(local_file, None)
+    tfio.open("s3://tuning/small", config=settings).read()
     wake_memory(768 * MIB)
-    seconds = timed(lambda: workload.job(url, settings))
-    return seconds, tfio.get_cache(settings).stats().hit_rate
+    return timed(lambda: WORKLOADS[number].job(url, settings))
 
 
 def store_limit(directory: str, limit_bytes: int | None) -> None:
@@ -118,6 +123,17 @@ def tfio_command(env: dict[str, str], *arguments: object) -> bytes:
     return subprocess.run(command, env={**os.environ, **env}, check=True, capture_output=True).stdout
 
 
+@contextmanager
+def unshaped(store: Store) -> Iterator[None]:
+    """Takes the delays away, for runs that are counted and not timed."""
+    shape = (store.latency_seconds, store.bytes_per_second)
+    store.latency_seconds, store.bytes_per_second = 0, None
+    try:
+        yield
+    finally:
+        store.latency_seconds, store.bytes_per_second = shape
+
+
 def tuning(bench: Bench, number: int) -> None:
     workload = WORKLOADS[number]
     accuracy, speed = (
@@ -128,38 +144,44 @@ def tuning(bench: Bench, number: int) -> None:
     folder = generated(f"tuning-{workload.job.__name__}", workload.make)
     url = upload(bench.store, folder, f"tuning/{number}") + workload.file
 
-    def job(settings: dict[str, Any], **more: str) -> tuple[float, float]:
+    @contextmanager
+    def new_cache() -> Iterator[dict[str, str]]:
         with bench.new_cache() as env:
             store_limit(env["TFIO_CACHE_DIRECTORY"], workload.limit_bytes)
-            return call(run_job, number, url, settings, str(min(folder.iterdir())), env=env | more)
+            yield env
 
-    def tune(*options: object, **more: str) -> dict[str, Any]:
-        with bench.new_cache() as env:
-            store_limit(env["TFIO_CACHE_DIRECTORY"], workload.limit_bytes)
-            return json.loads(tfio_command(env | more, "tune", "--trace", trace, "--json", *options))
+    def error(forecast: dict[str, Any]) -> float:
+        cache = {name: forecast[name] for name in ("block_size", "disk_size")}
+        with new_cache() as env:
+            return abs(
+                call(hit_rate, number, url, {"cache": cache}, env=env | little_memory) - forecast["hit_rate"]
+            )
 
-    with scratch() as place:
-        trace = place / "trace"
-        # A memory tier that holds little leaves the disk's policy to be tested.
-        little_memory = {"TFIO_CACHE_MEMORY_SIZE": "16MiB"}
-        _, real = job({}, TFIO_TRACE=str(trace))
-        advice = tune()
-        if bench.wants(accuracy):
-            errors = [abs(real - advice["current"]["hit_rate"])]
-            trace.unlink()
-            job(advice["settings"], TFIO_TRACE=str(trace), **little_memory)
-            forecasts = tune("--probe-budget", 0)["forecasts"]
-            for block_size in (256 << 10, 4 * MIB):
-                # The size at which the forecast is least like the easy cases, of none or all of the data.
-                options = [f for f in forecasts if f["block_size"] == block_size]
-                middle = (options[0]["hit_rate"] + options[-1]["hit_rate"]) / 2
-                chosen = min(options, key=lambda f: abs(f["hit_rate"] - middle))
-                cache = {name: chosen[name] for name in ("block_size", "disk_size")}
-                errors.append(abs(job({"cache": cache}, **little_memory)[1] - chosen["hit_rate"]))
-            note = "(the worst of three settings)"
-            bench.record(Result(accuracy, "points", {"tfio": [100 * max(errors)]}, "lower", 3, note))
+    def seconds(settings: dict[str, Any]) -> float:
+        with new_cache() as env:
+            return call(job_seconds, number, url, settings, str(min(folder.iterdir())), env=env)
 
-    contenders = {"tuned": lambda: job(advice["settings"])[0], "defaults": lambda: job({})[0]}
+    # Otherwise memory would hold these small inputs, and leave the disk's policy untested.
+    little_memory = {"TFIO_CACHE_MEMORY_SIZE": "16MiB"}
+    with new_cache() as env, scratch() as place:
+        with unshaped(bench.store):
+            real = call(
+                hit_rate, number, url, {}, env=env | little_memory | {"TFIO_TRACE": str(place / "trace")}
+            )
+        advice = json.loads(tfio_command(env, "tune", "--trace", place / "trace", "--json"))
+
+    if bench.wants(accuracy):
+        errors = [abs(real - advice["current"]["hit_rate"])]
+        for block_size in (256 << 10, 4 * MIB):
+            # The size that is furthest from the easy cases, of keeping none or all of the data.
+            options = [f for f in advice["forecasts"] if f["block_size"] == block_size]
+            middle = (options[0]["hit_rate"] + options[-1]["hit_rate"]) / 2
+            with unshaped(bench.store):
+                errors.append(error(min(options, key=lambda f: abs(f["hit_rate"] - middle))))
+        note = f"(the worst of {', '.join(f'{100 * e:.1f}' for e in errors)})"
+        bench.record(Result(accuracy, "points", {"tfio": [100 * max(errors)]}, "lower", 3, note))
+
+    contenders = {"tuned": lambda: seconds(advice["settings"]), "defaults": lambda: seconds({})}
     changes = ", ".join(f"{change['name']} = {change['value']}" for change in advice["changes"])
     bar = 1.5 if workload.job is skewed_reads else 1.0
     bench.compare(speed, "s", contenders, better="lower", bar=bar, note=f"({changes or 'no change'})")
@@ -256,11 +278,46 @@ def commands(bench: Bench) -> None:
         env = {"TFIO_CACHE_DIRECTORY": str(generated("tuning-blocks", fill))}
         return timed(lambda: tfio_command(env, *arguments))
 
-    for line, bar in (("--help", 0.4), ("cache stats", 0.4), ("cache ls", None), ("config show", None)):
+    for line, bar in (("--help", 0.4), ("cache stats", 0.4), ("cache ls", None), ("cache verify", None)):
         contenders = {"tfio": functools.partial(seconds, *line.split())}
         bench.compare(
             f"`tfio {line}`, whole process, 100,000 blocks", "s", contenders, better="lower", bar=bar
         )
+
+
+def make_long_trace(folder: Path) -> None:
+    """A million reads of 4 KiB, skewed over 64 GiB. They are recorded as reads are, but not made."""
+    from tfio_cache import trace
+
+    rng = random.Random(0)
+    recorder = trace.Recorder(str(folder / "trace"))
+    recorder.opens += [
+        trace.Opened(n, f"s3://b/{n}", "", "v", 1 << 30, 256 * MIB, None, None) for n in range(64)
+    ]
+    for number in range(1_000_000):
+        page, handle = divmod(int(2 ** (24 * rng.random())) * 2654435761 % (1 << 24), 64)
+        recorder.events += (number, trace.KINDS * handle + trace.READ, 4096 * page, 4096)
+    recorder.finish()
+
+
+def long_jobs(bench: Bench) -> None:
+    def whole(*arguments: object) -> float:
+        with bench.new_cache() as env:
+            wake_memory()
+            return timed(lambda: tfio_command(env, *arguments))
+
+    def tune() -> float:
+        return whole(
+            "tune", "--probe-budget=0", "--trace", generated("tuning-trace", make_long_trace) / "trace"
+        )
+
+    def warm() -> float:
+        return whole("cache", "warm", upload(bench.store, big_file(), "tuning/big"))
+
+    bench.compare(
+        "`tfio tune`, whole process, a trace of a million reads", "s", {"tfio": tune}, better="lower"
+    )
+    bench.compare("`tfio cache warm`, whole process, 512 MiB", "s", {"tfio": warm}, better="lower")
 
 
 def run(bench: Bench) -> None:
@@ -269,3 +326,4 @@ def run(bench: Bench) -> None:
         tuning(bench, number)
     watching(bench)
     commands(bench)
+    long_jobs(bench)

@@ -110,7 +110,7 @@ def _take(items: list[Any]) -> list[Any]:
 _recorders: dict[tuple[int, str], Recorder] = {}
 
 
-def _recorder(path: str) -> Recorder:
+def recorder_for(path: str) -> Recorder:
     key = (os.getpid(), path)
     if key not in _recorders:
         new = Recorder(os.path.abspath(path))
@@ -136,7 +136,7 @@ class TracedFile(CachedFile):
 
     def _begin(self) -> None:
         """Declares the handle at its first use in each process."""
-        recorder = _recorder(self._path)
+        recorder = recorder_for(self._path)
         handle = next(recorder.handles)
         version, scan = self.version, self.loader.scan
         recorder.opens.append(

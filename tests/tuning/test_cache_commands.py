@@ -300,3 +300,12 @@ while not select.select([sys.stdin], [], [], 0)[0]:
         for arguments in 2 * [["ls"], ["rm", "s3://b/1*"], ["prune"], ["flush", "-y"], ["stats"], ["verify"]]:
             assert cli("cache", *arguments).status == 0
     assert reader.returncode == 0
+
+
+@pytest.mark.parametrize("command", [["prune"], ["flush", "--yes"]])
+def test_copies_left_by_killed_processes_are_swept(store, cli, cache_dir, command):
+    job = f"import os, tfio\nwith tfio.local_path({store.put('b/left', b'x')!r}): os._exit(0)"
+    subprocess.run([sys.executable, "-c", job], check=True)
+    assert list(cache_dir.rglob("left"))
+    assert cli("cache", *command).status == 0
+    assert not list(cache_dir.rglob("left"))

@@ -1,6 +1,7 @@
 import functools
 import json
 import random
+import subprocess
 import sys
 import tempfile
 
@@ -13,6 +14,7 @@ from tests.tuning.jobs import KIB
 from tfio.tuning import advice, probe, traces, visits
 from tfio.tuning.advice import Disk
 from tfio.tuning.replay import replay
+from tfio_cache.trace import recorder_for
 
 MIB = 1 << 20
 ROOMY = Disk(1 << 30, 1 << 30)
@@ -188,3 +190,38 @@ def test_mistakes_are_caught_before_the_job_runs(cli, tmp_path, monkeypatch, arg
     result = cli("tune", *arguments)
     assert result.status and message in result.err
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept", "mine")]
+
+
+def test_ctrl_c_keeps_the_trace_and_spares_the_job(cli, tmp_path, monkeypatch):
+    started = []
+
+    def interrupted(job):
+        started.append(job)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        patch.setattr(subprocess.Popen, "wait", interrupted)
+        result = cli("tune", "--", "true")
+    (trace,) = tmp_path.iterdir()
+    assert result.status == 130 and f"tfio tune --trace {trace}" in result.err
+    assert started[0].wait() == 0
+
+
+def test_a_dataset_that_fits_is_forecast_as_it_would_scan_a_smaller_cache(store, tmp_path, monkeypatch):
+    for number in range(16):
+        store.put(f"b/data/{number}.txt", (b"x" * 1023 + b"\n") * 256)
+
+    def epochs(folder, disk_size):
+        config = {"cache": {"directory": tmp_path / folder, "disk_size": disk_size, "block_size": 64 * KIB}}
+        dataset = tfio.Dataset("s3://b/data", batch_size=256, config=config)
+        assert [len(list(dataset)) for _ in range(4)] == [16] * 4
+        return tfio.get_cache(config).stats().hit_rate
+
+    real = epochs("small", 2 * MIB)
+    monkeypatch.setenv("TFIO_TRACE", str(tmp_path / "trace"))
+    epochs("large", 64 * MIB)
+    recorder_for(str(tmp_path / "trace")).finish()
+    trace = traces.load(tmp_path / "trace")
+    assert real > 0.25
+    assert replay(trace, visits.visits_of(trace, 64 * KIB), 2 * MIB).hit_rate == pytest.approx(real, abs=0.05)

@@ -244,6 +244,7 @@ def prune() -> None:
         expired = cache.prune()
         excess = disk.trim()
         say(f"Dropped {_count(expired, 'expired block')}, and {excess:,} over the limit.")
+    _remove_unused_copies()
 
 
 @app.command()
@@ -252,6 +253,13 @@ def flush(yes: YesOption = False) -> None:
     with _shared_cache() as (cache, disk):
         confirm(f"Discard {size_text(disk.usage().used_bytes)} in {disk.folder.path}?", yes=yes)
         say(f"Dropped {_count(cache.flush(), 'block')}.")
+    _remove_unused_copies()
+
+
+def _remove_unused_copies() -> None:
+    from tfio.fs.local_copy import remove_unused_copies
+
+    remove_unused_copies()
 
 
 @app.command()

@@ -98,8 +98,8 @@ def advise(trace: Trace, config: Config, disk: Disk, speeds: Speeds) -> Advice:
     def seconds(option: Forecast, readers: int = trace.processes) -> float:
         return waiting_seconds(option, speeds, config, readers)
 
-    # A trace does not tell how many threads read at once, so a choice must do no harm if there are many.
-    crowd = trace.processes * config.fetch.connections
+    # A trace does not show threads, so a choice must do no harm if each open file has one.
+    crowd = min(trace.most_open_handles, trace.processes * config.fetch.connections)
     harmless = [f for f in choices.values() if seconds(f, crowd) <= 1.1 * seconds(same_blocks, crowd)]
     best = min(harmless, key=seconds)
     if seconds(same_blocks) <= _WORTHWHILE * seconds(best):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass
 from typing import cast
@@ -16,6 +16,10 @@ from tfio_cache.file import PROMOTE_AFTER_READS, worth_keeping
 from tfio_cache.ledger import Ledger, Row
 from tfio_cache.memory import MemoryBlock, MemoryTier
 from tfio_cache.trace import CANCEL, PREFETCH, STREAM
+
+# Threads that share a file meet in the blocks that have just arrived, and are served from the queue of
+# writes even if the ledger is about to evict them.
+_WRITE_LAG_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class _Host:
         }
         self._ahead: defaultdict[int, set[int]] = defaultdict(set)  # By handle: fetched, and not yet read.
         self._disk_reads: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        self._just_taken: deque[int] = deque(maxlen=int(_WRITE_LAG_BLOCKS / visits.scale) if disk_size else 0)
 
     def take(self, step: Step) -> None:
         ahead = self._ahead[step.handle]
@@ -85,7 +90,7 @@ class _Host:
             return
         streaming = step.kind == STREAM
         needed = step.block not in ahead
-        if needed and memory.get(key):
+        if needed and (memory.get(key) or step.block in self._just_taken):
             self._used_at[str(step.block)] = step.time
             return
         if needed and step.block in self._on_disk:
@@ -97,9 +102,11 @@ class _Host:
             )
         else:
             self.counts["misses"] += 1
-            ahead.discard(step.block)
             if needed:
                 self._fetch(step, handle, block)
+            else:
+                ahead.remove(step.block)
+                self._just_taken.append(step.block)
             has_disk = block.kept and self._limit > 0
             keep = worth_keeping(
                 memory, block.version, has_disk=has_disk, streaming=streaming, needed=needed, small=step.small

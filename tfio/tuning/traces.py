@@ -72,6 +72,13 @@ class Trace:
             sizes[tag] += self.files[file].size
         return sizes
 
+    @property
+    def most_open_handles(self) -> int:
+        """At one time, counting each from its first event to its last."""
+        starts = np.sort(np.unique(self.handle, return_index=True)[1])
+        ends = np.sort(len(self.handle) - np.unique(self.handle[::-1], return_index=True)[1])
+        return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, "right")).max(initial=0))
+
     @functools.cached_property
     def processes(self) -> int:
         return len({handle.process for handle in self.handles})

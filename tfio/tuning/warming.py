@@ -44,7 +44,7 @@ def plan(storage: Storage, patterns: Sequence[str]) -> Plan:
     cached = {file.digest: file.cached_bytes for file in cached_versions(disk)}
     for entry in dict.fromkeys(find_shards(storage, patterns)):
         backend, url, settings = storage.resolve(entry.url)
-        if not (backend.cached_by_default if settings.cache is None else settings.cache):
+        if not storage.is_cached(url):
             reason = "they are read directly, unless a rule says cache = true"
         elif not settings.max_age:
             reason = "max_age is 0 for them"

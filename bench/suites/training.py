@@ -31,7 +31,7 @@ from bench.suites.tfrecord import FORTY_SCALARS, SCALARS
 
 SHARD_BYTES = 32 << 20
 LENGTH = 1024
-WORKERS = (0, 2, 4)
+WORKERS = (os.cpu_count() or 1, 0)  # None last: once used here, litdata's fastest client is lost to forks.
 
 # Without their declared dependencies, which would replace torch; the rest comes from this environment.
 PEERS = {
@@ -69,7 +69,7 @@ class Case:
 
 
 IMAGES = Case("images", 4096, 64)
-TOKENS = Case("tokens", 49_152, 64)
+TOKENS = Case("tokens", 32_768, 64)
 FIRST = Case("first", 4, 2)  # Read before timing, so that imports and connecting are left out.
 CASES = {"110 KB images": IMAGES, f"{LENGTH:,} tokens": TOKENS}
 
@@ -170,6 +170,7 @@ def loader_of(who: str, case: Case, url: str, cache: Path, workers: int) -> Iter
     if who == "litdata":
         import litdata
 
+        litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # The store has no TLS.
         item_loader = litdata.TokensLoader(block_size=LENGTH) if case.name == "tokens" else None
         dataset = litdata.StreamingDataset(
             url, cache_dir=str(cache), item_loader=item_loader, shuffle=True, max_pre_download=16
@@ -177,7 +178,7 @@ def loader_of(who: str, case: Case, url: str, cache: Path, workers: int) -> Iter
         return litdata.StreamingDataLoader(dataset, batch_size=case.batch_size, **keep)
     streaming = import_mosaic()
     dataset = streaming.StreamingDataset(
-        remote=url, local=str(cache), shuffle=True, batch_size=case.batch_size
+        remote=url, local=str(cache), shuffle=True, batch_size=case.batch_size, predownload=case.count
     )
     return streaming.StreamingDataLoader(dataset, batch_size=case.batch_size, **keep)
 
@@ -196,7 +197,8 @@ def two_epochs(who: str, case: Case, url: str, workers: int) -> tuple[float, flo
     """A cold one, making the loader included, and a warm one."""
     with scratch() as cache:
         loader = functools.cache(lambda: loader_of(who, case, url, cache, workers))
-        wake_memory()
+        if case != FIRST:
+            wake_memory()
         return rate(case, loader), rate(case, loader)
 
 
@@ -206,10 +208,11 @@ def epochs(
     import warnings
 
     warnings.simplefilter("ignore")
-    two_epochs(who, FIRST, urls.pop(FIRST), 0)
-    return {
-        (case, count): two_epochs(who, case, url, count) for case, url in urls.items() for count in workers
-    }
+    first, found = urls.pop(FIRST), {}
+    for count in workers:
+        two_epochs(who, FIRST, first, count)
+        found |= {(case, count): two_epochs(who, case, url, count) for case, url in urls.items()}
+    return found
 
 
 def against_peers(bench: Bench) -> None:
@@ -234,7 +237,7 @@ def against_peers(bench: Bench) -> None:
                 who: [max(rates[warm] for key, rates in run.items() if key[0] == case) for run in runs]
                 for who, runs in found.items()
             }
-            note = "Peers: the best of 0, 2 and 4 DataLoader workers."
+            note = f"Peers: the better of {WORKERS[0]} DataLoader workers and none."
             bench.record(Result(work, "k samples/s", best, bar=2, note=note))
 
 

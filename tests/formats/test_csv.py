@@ -61,6 +61,10 @@ def test_a_quote_within_a_field_is_a_character(shards):
     ]
 
 
+def test_spaces_may_surround_booleans_and_missing_numbers(shards):
+    assert read(*shards("a, b, c\n1, true, NA\n2, false, 3\n"))[0] == {"a": 1, "b": True, "c": None}
+
+
 def test_types_lose_nothing(shards):
     text = f"zip,day,big,huge,flag,gaps,none,word\n01234,2024-01-02,{2**63},{2**70},True,NA,,NA\n"
     assert read(*shards(text + "98765,2024-01-03,1,1,false,3,,x\n"))[0] == {
@@ -109,6 +113,7 @@ def test_shards_with_other_columns_are_refused_unless_some_are_chosen(shards):
         ("a;b\n1,234;x\n", "fraction or thousands", {"decimal": ","}, {"a": 1.234, "b": "x"}),
         ("a;b\n1.234;x\n", "fraction or thousands", {"decimal": "."}, {"a": 1.234, "b": "x"}),
         ('a,b\n"1,234.5",x\n', "separators", {"types": {"a": "string"}}, {"a": "1,234.5", "b": "x"}),
+        ("a\n1\n2\n#DIV/0!\n", "mostly numbers, but has '#DIV/0!'", {"types": {"a": "string"}}, {"a": "1"}),
         ("a;b,c\nx;y,z\n", "both ',' and ';'", {"delimiter": ";"}, {"a": "x", "b,c": "y,z"}),
         (
             'a\tb\n"Hi" he said\tx\n',

@@ -69,6 +69,11 @@ def test_columns_that_are_not_chosen_may_hold_anything(shards):
     ]
 
 
+def test_nan_as_python_writes_it_is_a_missing_number(shards):
+    text = json.dumps({"x": float("nan"), "s": '\\" NaN'}) + '\n{"x": 0.5}'
+    assert read(*shards(text)) == [{"x": None, "s": '\\" NaN'}, {"x": 0.5, "s": None}]
+
+
 def test_large_whole_numbers_stay_exact(shards):
     assert read(*shards(f'{{"h": 1}}\n{{"h": {2**64 - 1}}}')) == [{"h": 1}, {"h": 2**64 - 1}]
 
@@ -91,6 +96,8 @@ def test_features_give_shapes_and_defaults(shards):
         ('{"a": 1', "not JSON"),
         ('{"a": 1} {"a": 2}', "not JSON .Extra data"),
         ("null", "the line is null"),
+        ('{"a": -Infinity}', "JSON has no -Infinity"),
+        ('{"s": "\\ud83d"}', "column 's' has half of a surrogate pair"),
         ("[1]", "the line is an array"),
         ('{"a": "1"}', "changed from number to string"),
         ('{"a": 1, "a": 2}', "twice"),

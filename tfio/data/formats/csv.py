@@ -99,7 +99,7 @@ class Csv(TypedText):
         decimal = self._decimals[dialect.delimiter] = self._decimal(dialect, values, source.label)
         for name in names:
             if name not in kinds:
-                kinds[name] = csv_types.find_type(values[name], decimal, f"{source.label}: column {name!r}")
+                kinds[name] = csv_types.find_type(values[name], decimal, name, source.label)
         return pa.schema([(name, kinds[name]) for name in names])
 
     def chunks(self, source: Source, window: Window, row: int) -> Iterator[Chunk]:
@@ -220,7 +220,7 @@ class Csv(TypedText):
                     delimiter=dialect.delimiter, quote_char=self.quote or False, newlines_in_values=True
                 ),
                 pyarrow.csv.ConvertOptions(
-                    column_types=kinds, include_columns=list(kinds), decimal_point=decimal
+                    column_types=kinds, include_columns=list(kinds), decimal_point=decimal, **csv_types.WORDS
                 ),
             )
             if len(table) != len(records):

@@ -9,7 +9,17 @@ import pyarrow.csv
 from tfio.data.formats.arrays import strings
 from tfio.data.formats.csv_dialect import NUMBER
 
-_MISSING = strings([value.encode() for value in pyarrow.csv.ConvertOptions().null_values])
+_NULLS = pyarrow.csv.ConvertOptions().null_values
+_MISSING = strings([word.encode() for word in _NULLS])
+WORDS = {
+    option: [padded for word in words for padded in (word, f" {word}", f"{word} ", f" {word} ")]
+    for option, words in {
+        "null_values": _NULLS,
+        "true_values": ["true", "True", "TRUE", "1"],
+        "false_values": ["false", "False", "FALSE", "0"],
+    }.items()
+}
+"""For Arrow's parser, which trims spaces from numbers but not from these."""
 _GROUPED = r"[+-]?[1-9]\d{0,2}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?"
 
 
@@ -37,7 +47,7 @@ def find_decimal(columns: list[pa.Array], label: str) -> str:
     return "."
 
 
-def find_type(values: pa.Array, decimal: str, where: str) -> pa.DataType:
+def find_type(values: pa.Array, decimal: str, name: str, label: str) -> pa.DataType:
     def every(pattern: str) -> bool:
         return bool(_matching(values, pattern).true_count == len(values))
 
@@ -50,13 +60,16 @@ def find_type(values: pa.Array, decimal: str, where: str) -> pa.DataType:
         return pa.float64()
     if every("true|True|TRUE|false|False|FALSE"):
         return pa.bool_()
+    others = values.filter(pc.invert(_matching(values, number)))
     if every(f"{number}|{_GROUPED}"):
-        example = values.filter(pc.invert(_matching(values, number)))[0].as_py()
-        raise ValueError(
-            f"{where} has numbers with separators, such as {example!r}; save them without, or"
-            ' read the column as text with Csv(types={name: "string"})'
-        )
-    return pa.string()
+        problem = f"has numbers with separators, such as {others[0].as_py()!r}; save them without, or"
+    elif 2 * len(others) < len(values):
+        problem = f"is mostly numbers, but has {others[0].as_py()!r:.80}; correct that, or"
+    else:
+        return pa.string()
+    raise ValueError(
+        f"{label}: column {name!r} {problem} read it as text with Csv(types={{{name!r}: 'string'}})"
+    )
 
 
 def _matching(values: pa.Array, pattern: str) -> pa.BooleanArray:

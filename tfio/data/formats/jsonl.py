@@ -21,6 +21,7 @@ from tfio.fs.source import Source
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|NaN')
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -98,7 +99,10 @@ class JsonLines(TypedText):
         known = self.schema.names if self.schema else []
         for field in self.schema or ():
             try:
-                _read(record.stretch(), pa.schema([field]), "ignore")
+                alone = json.dumps({field.name: found.get(field.name)}, ensure_ascii=False).encode()
+                _read(alone, pa.schema([field]), "ignore")
+            except UnicodeEncodeError:
+                return f"column {field.name!r} has half of a surrogate pair, which is no character"
             except pa.ArrowException:
                 problem = f"column {field.name!r} is {field.type}: {problem}"
                 break
@@ -114,11 +118,21 @@ def _read(
     data: object, schema: pa.Schema | None = None, unexpected: str = "infer", block_bytes: int = 0
 ) -> pa.Table:
     buffer = pa.py_buffer(data)
-    return pyarrow.json.read_json(
-        pa.BufferReader(buffer),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=block_bytes or buffer.size + 1),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
-    )
+    try:
+        return pyarrow.json.read_json(
+            pa.BufferReader(buffer),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=block_bytes or buffer.size + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
+        )
+    except pa.ArrowInvalid:
+        # NaN is not JSON, but it is what Python writes for a missing number.
+        text = buffer.to_pybytes()
+        if (
+            b"NaN" not in text
+            or (plain := _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)) == text
+        ):
+            raise
+    return _read(plain, schema, unexpected, 2 * block_bytes)
 
 
 def _all_objects(records: Records) -> bool:
@@ -138,7 +152,7 @@ def _object(record: Records) -> dict[str, object]:
     """The first record, by Python's parser, which says better what is wrong."""
     text = record.text()
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_constant=_constant)
     except RecursionError:
         raise BadRecord(f"values are nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
@@ -155,6 +169,11 @@ def _object(record: Records) -> dict[str, object]:
     if not _shallow(record[:1]):
         raise BadRecord(f"values are nested more than {MAX_DEPTH} deep")
     return value
+
+
+def _constant(name: str) -> None:
+    if name != "NaN":
+        raise ValueError(f"JSON has no {name}")
 
 
 def _types_in(table: pa.Table, records: Records) -> dict[str, pa.DataType]:

@@ -37,6 +37,7 @@ QUIET_CLOUD = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "FETCH_RAW_TOKEN_EXPIRY": "false",
     "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -54,7 +55,7 @@ class Result:
     """By contender; tfio, or the variant under test, comes first."""
     better: Literal["higher", "lower"] = "higher"
     bar: float | None = None
-    """The least advantage over the best peer that is wanted; without peers, the limit on the figure itself."""
+    """The least advantage wanted over the best peer; without peers, the limit on the figure itself."""
     note: str = ""
 
     @property

@@ -1,7 +1,7 @@
 """A loopback S3 store with object storage's timing. It counts requests and bytes, and can inject faults.
 
-It speaks path-style S3 without authentication, so a plain GET of `endpoint/bucket/key` makes it an HTTP server
-too. Objects are files, sent with sendfile, so that the store leaves the CPU to its clients.
+It speaks path-style S3 without authentication, so a plain GET of `endpoint/bucket/key` makes it an HTTP
+server too. Objects are files, sent with sendfile, so that the store leaves the CPU to its clients.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import os
 import shutil
 import socketserver
 import ssl
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +19,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from bench.store_protocol import Handler, Request
@@ -132,6 +134,16 @@ class Store:
             self.buckets.add(bucket)
             self.let_go(old)
         return stored
+
+
+def self_signed(folder: Path) -> tuple[ssl.SSLContext, str]:
+    """A context for a store on loopback, and the certificate file that its clients must trust."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    return context, str(certificate)
 
 
 def storage_options(endpoint: str) -> dict[str, str]:

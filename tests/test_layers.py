@@ -12,6 +12,8 @@ from bench.harness import ROOT
 LAYERS = [
     ["tfio_cache"],
     ["tfio.errors"],
+    ["tfio.fs.entry"],
+    ["tfio.fs.urls"],
     ["tfio.config", "tfio.crc32c"],
     ["tfio.fs"],
     ["tfio.metrics"],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
 import resource
@@ -10,8 +9,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
+from unittest import mock
 
 from bench.harness import Bench, call, generated, scratch, start, timed, upload, wake_memory
+from bench.store import Store, self_signed
 
 MIB = 1 << 20
 SIZE = 512 * MIB
@@ -156,19 +157,29 @@ def run(bench: Bench) -> None:
         bench.compare(f"{work}, 16 MiB reads", "MB/s", warm(in_order, 16 * MIB), bar=0.5)
         bench.compare("Warm random 4 KiB reads over 512 MiB", "µs", warm(at_random), better="lower", bar=0.2)
 
-    def on_other_stores(latency_seconds: float, measure: Callable[[], float]) -> float:
-        usual, bench.store.latency_seconds = bench.store.latency_seconds, latency_seconds
-        try:
-            return measure()
-        finally:
-            bench.store.latency_seconds = usual
-
     for milliseconds in (1, 150):
-        contenders = {
-            name: functools.partial(on_other_stores, milliseconds / 1000, measure)
-            for name, measure in cold("s3torchconnector").items()
-        }
-        bench.compare(f"Remote 512 MiB, cold, in order, {milliseconds} ms to first byte", "MB/s", contenders)
+        with mock.patch.object(bench.store, "latency_seconds", milliseconds / 1000):
+            work = f"Remote 512 MiB, cold, in order, {milliseconds} ms to first byte"
+            bench.compare(work, "MB/s", cold("s3torchconnector"))
+
+    with scratch() as folder:
+        context, certificate = self_signed(folder)
+        with Store(tls=context) as secure:
+            upload(secure, path, "reads/big")
+            secure.put("reads/small", b"small")
+            trust = {
+                "AWS_ENDPOINT_URL": secure.endpoint,
+                "AWS_CA_BUNDLE": certificate,
+                "SSL_CERT_FILE": certificate,
+            }
+            with mock.patch.dict(os.environ, trust):
+                note = "The store's own encryption shares the cores"
+                bench.compare(
+                    "Remote 512 MiB, cold, in order, over TLS",
+                    "MB/s",
+                    cold("s3torchconnector", "simplecache"),
+                    note=note,
+                )
 
     def shared() -> float:
         before = bench.store.counts["bytes_sent"]

@@ -29,7 +29,7 @@ class Crew:
     def share(self, action: Callable[[int], bool], items: Iterable[int]) -> set[int]:
         """Applies `action` to items until it first fails, and returns those for which it succeeded.
 
-        The caller works too, and never waits for a helper that is busy elsewhere. No action outlasts the call.
+        The caller works too, and does not wait for a helper busy elsewhere. No action outlasts the call.
         """
         rest, done, actions = deque(items), set(), [action]
         shifts = [threading.Lock() for _ in range(_MOST_HELPERS)]

@@ -58,7 +58,7 @@ class Database:
         self._open: tuple[sqlite3.Connection, Ledger, int] | None = None  # Under _lock; with the inode.
 
     def run(self, action: Callable[[Ledger], T], *, wait_seconds: float, write: bool = True) -> T:
-        """Runs `action` in one transaction. Raises `TimeoutError` if the ledger stays locked, or `OSError`."""
+        """Runs `action` in one transaction. Raises `TimeoutError` if the ledger stays busy, or `OSError`."""
         deadline = time.monotonic() + wait_seconds
         pause = 0.0005
         rebuilt = False

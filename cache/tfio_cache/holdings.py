@@ -16,7 +16,7 @@ _MOST_DESCRIPTORS = 4096
 
 
 class Holdings(Generic[T]):
-    """Each file keeps its items in its own dictionary, by block index; beyond `limit` the oldest are taken away.
+    """Each file keeps its items in its own dictionary, by block index; beyond `limit` the oldest go.
 
     Safe across threads and forks without a lock: each step is one atomic dictionary operation.
     """
@@ -54,4 +54,4 @@ def _descriptor_budget() -> int:
 
 
 DESCRIPTORS: Holdings[BlockFile] = Holdings(_descriptor_budget())
-"""Block files kept open, since opening costs more than a small read. An evicted one takes disk until closed."""
+"""Blocks kept open, as opening costs more than a small read. An evicted one takes disk until closed."""

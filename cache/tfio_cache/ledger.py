@@ -179,8 +179,8 @@ class Ledger:
         return sum(self.drop(condition.format(op), *version[:3], fetched_before) for op in "<>")
 
     def knows(self, filename: str) -> bool:
-        query = "SELECT 1 FROM blocks WHERE filename = ?1 UNION ALL SELECT 1 FROM notes WHERE filename = ?1 LIMIT 1"
-        return self.sql(query, (filename,)).fetchone() is not None
+        query = " UNION ALL ".join(f"SELECT 1 FROM {t} WHERE filename = ?1" for t in ("blocks", "notes"))
+        return self.sql(f"{query} LIMIT 1", (filename,)).fetchone() is not None
 
     def forget(self, filename: str) -> int:
         """Drops a file's notes and blocks, and counts the blocks."""

@@ -132,7 +132,7 @@ class Loader:
     def _write(
         self, disk: DiskTier, run: list[Flight], data: list[memoryview], stamp: bytes, claimed: list[Flight]
     ) -> None:
-        """Queues blocks for the disk. Their claims and their share of the budget last until they are there."""
+        """Queues blocks for the disk. Their claims and share of the budget last until they are there."""
         cache, request, fetched_at = self._cache, run[0].request, run[0].fetched_at
         written = threading.Event()
 

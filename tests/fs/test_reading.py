@@ -13,7 +13,7 @@ import threading
 import pytest
 
 import tfio
-from bench.store import Store
+from bench.store import Store, self_signed
 from tests import servers
 from tests.cache.support import Gate, content
 from tfio.fs.backends.s3_direct import _route
@@ -248,16 +248,14 @@ def test_the_far_end_of_a_50_gib_object_costs_one_block(store, tmp_path):
     assert store.counts["bytes_sent"] == MIB
 
 
-def test_direct_requests_check_the_servers_certificate(store, tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(certificate, key)
+def test_direct_requests_over_tls_check_the_certificate_and_resume(store, tmp_path):
+    context, certificate = self_signed(tmp_path)
     with Store(0, None, tls=context) as secure:
-        options = {**secure.options, "client_kwargs": {"verify": str(certificate)}}
+        options = {**secure.options, "client_kwargs": {"verify": certificate}}
         secure.log, data = [], content(3 * MIB)
+        fail_gets(secure, "cut")
         assert tfio.open(secure.put("b/k", data), storage_options=options).read() == data
+        assert secure.counts["bytes_sent"] == len(data)
         assert not any(
             "amz-sdk-request" in request.headers for request in secure.log if request.method == "GET"
         )

@@ -2,8 +2,8 @@
 
     python -m tests.stress.run [--seconds N] [--seed N]
 
-The cache is on a small tmpfs, in a mount namespace of the run's own. The seed fixes each actor's choices, though
-not how the actors interleave.
+The cache is on a small tmpfs, in a mount namespace of the run's own. The seed fixes each actor's choices,
+though not how the actors interleave.
 """
 
 import argparse

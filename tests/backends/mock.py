@@ -138,6 +138,8 @@ class Site(Mock):
         quirks = self.quirks
         if request.method == "HEAD" and "HEAD refused" in quirks:
             return Response(403)
+        if request.method == "HEAD" and "HEAD hung up on" in quirks:
+            raise ConnectionResetError
         if request.method == "HEAD" and "HEAD says empty" in quirks:
             return Response(200)
         data, modified = self.files.get(request.target) or self.files.get(request.path, (None, None))
@@ -158,7 +160,7 @@ class Site(Mock):
         if "short ranges" in quirks and (
             asked := re.match(r"bytes=(\d+)-(\d+)", request.headers["Range"] or "")
         ):
-            last = min(int(asked[2]), int(asked[1]) + 700)
+            last = min(int(asked[2]), int(asked[1]) + 30_000)
             request.headers.replace_header("Range", f"bytes={asked[1]}-{last}")
         response = (
             Response(200, data, headers) if "Range ignored" in quirks else ranged(request, data, headers)

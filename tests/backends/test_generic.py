@@ -5,6 +5,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import fsspec
 import paramiko
 import pytest
 
@@ -92,6 +93,13 @@ def test_files_without_a_validator_are_read_and_do_not_collide(tmp_path):
             archive.writestr("d/f", name)
         storage = small_blocks({"fo": str(tmp_path / name)})
         assert [storage.read_bytes(entry) for entry in storage.glob("zip://d/*")] == [name.encode()]
+
+
+def test_fsspec_can_chain_another_protocol_onto_tfio(store):
+    with fsspec.open("tfio::s3://b/a.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.csv", "inside")
+    with fsspec.open("zip://a.csv::tfio::s3://b/a.zip") as file:
+        assert file.read() == b"inside"
 
 
 @pytest.mark.parametrize(

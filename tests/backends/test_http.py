@@ -23,6 +23,7 @@ OTHER = payload(len(DATA), seed=1)
 CACHED = [
     (),
     ("HEAD refused",),
+    ("HEAD hung up on",),
     ("If-Match ignored",),
     ("If-Match refused",),
     ("Range ignored",),
@@ -112,7 +113,7 @@ def test_a_file_with_a_validator_is_downloaded_once(site, storage, quirks):
     forget_memory(storage)
     site.log.clear()
     assert storage.read_bytes(url) == DATA
-    probed = {"HEAD refused", "HEAD says empty", "chunked"} & site.quirks
+    probed = {"HEAD refused", "HEAD hung up on", "HEAD says empty", "chunked"} & site.quirks
     assert [request.headers["Range"] for request in site.log if request.method == "GET"] == (
         ["bytes=0-0"] if probed else []
     )
@@ -126,6 +127,7 @@ def test_a_server_that_ignores_ranges_sends_the_file_once(site, storage):
             blocks = pool.map(lambda index: source.read(index * BLOCK, BLOCK), range(6))
         assert b"".join(blocks) == DATA
     assert site.bytes_sent == len(DATA)
+    assert source.entry not in storage.resolve(site.url)[0]._copies
 
 
 def test_only_the_blocks_touched_are_downloaded(site, storage):
@@ -340,7 +342,7 @@ def test_another_range_than_was_asked_for_is_refused(site, storage):
         (401, PermissionError, 2),
         (403, PermissionError, 2),
         (404, FileNotFoundError, 2),
-        (503, ConnectionError, 8),
+        (503, ConnectionError, 16),
     ],
 )
 def test_statuses_become_built_in_errors(site, storage, status, kind, most_requests):

@@ -89,6 +89,17 @@ def test_the_token_is_found_in_the_environment(hub, on_hub, monkeypatch):
     assert small_blocks({"endpoint": hub.url}).read_bytes(on_hub.at("f")) == b"private"
 
 
+def test_proxy_variables_apply(on_hub, site, monkeypatch):
+    on_hub.put("f", DATA)
+    entry = on_hub.storage.stat(on_hub.at("f"))
+    monkeypatch.setenv("http_proxy", site.url)
+    monkeypatch.setenv("no_proxy", "")
+    site.before = lambda request: Response(407)
+    with pytest.raises(PermissionError, match="407"):
+        small_blocks({**on_hub.options, "max_workers": 1}).read_bytes(entry)
+    assert site.log[0].target.startswith(on_hub.options["endpoint"])
+
+
 def test_a_url_without_a_repository_shows_the_form(on_hub):
     with pytest.raises(OSError, match="OWNER/NAME"):
         on_hub.storage.stat("hf://gpt2")

@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 from tfio.config import ConfigLike
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import redact
+from tfio.fs.reader import Reader
 from tfio.fs.storage import Storage
 from tfio.fs.writer import Writer, _collecting
 
@@ -232,8 +233,8 @@ class GFile:
             self._output.flush()
         elif not (self._failure() and _by_wrapper(sys._getframe(1))):
             self._publish()
-        if self._input is not None:  # The next read opens the new version, at the same position.
-            file, self._input, self._resume_at = self._input, None, self._input.tell()
+        if (file := self._input) is not None:  # The next read opens the new version, at the same position.
+            self._input, self._resume_at = None, file.tell()
             file.close()
 
     def _failure(self) -> str | None:
@@ -307,6 +308,8 @@ class GFile:
             self._discard("it was never closed")
 
     def __del__(self) -> None:
+        if isinstance(self._input, Reader):
+            self._input = None  # It closes itself, without waiting for the cache's threads.
         if self._output is not None or self._input is not None:
             self._discard("it was never closed")
 

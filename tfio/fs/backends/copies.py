@@ -36,6 +36,7 @@ class Copy:
         fill(self._file)
         self._file.flush()
         self.size = os.fstat(self._file.fileno()).st_size
+        self.unserved_bytes = self.size
         self._hash: str | None = None
 
     def __del__(self) -> None:
@@ -126,6 +127,15 @@ class Copies:
                 self._sweeping = True
                 threading.Thread(target=self._sweep, name="tfio-copies", daemon=True).start()
         return copy
+
+    def serve(self, entry: Entry, copy: Copy, offset: int, size_bytes: int) -> bytes:
+        """Reads a range for the block cache. Once that has had the whole file, the copy is let go."""
+        data = copy.read(offset, size_bytes)
+        with self._changed:
+            copy.unserved_bytes -= len(data)
+            if copy.unserved_bytes <= 0:
+                self._kept.pop((entry.url, entry.signature), None)
+        return data
 
     def _sweep(self) -> None:
         while True:

@@ -181,7 +181,7 @@ class GcsBackend(ObjectStore):
         if copy.size != entry.size:
             self._note_size(entry, copy.size)
             raise changed(entry, f"{copy.size} bytes long, not {entry.size}")
-        pieces.append(copy.read(offset, size_bytes))
+        pieces.append(self._copies.serve(entry, copy, offset, size_bytes))
 
     def new_upload(self, url: str, exclusive: bool, replacing: Entry | None) -> Upload:
         return _GcsUpload(self, url, exclusive, replacing)

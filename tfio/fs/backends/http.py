@@ -27,6 +27,7 @@ from tfio.fs.backends.signed import without_signature
 from tfio.fs.backends.upload import Upload
 from tfio.fs.backends.web import Web, byte_range
 from tfio.fs.entry import Entry, redact
+from tfio.fs.retry import TransientError
 from tfio.fs.source import Source
 from tfio_cache import Sink
 
@@ -115,12 +116,11 @@ class HttpBackend(Backend):
         """What the headers say, and whether that includes the size."""
         query = _user_and_query(url)[1]
         if without_signature(query) == query:  # A signature for GET does not cover HEAD.
-            with self._web.request("HEAD", url, url) as reply:
+            # Whatever goes wrong with HEAD, which some servers just hang up on, GET has the last word.
+            with suppress(TransientError), self._web.request("HEAD", url, url) as reply:
                 # Servers that make a file on demand often give HEAD a length of 0.
                 if reply.status == 200 and (reply.length or _is_index(reply)):
                     return _entry(url, reply), not reply.compressions
-                if reply.status in (408, 429, 502, 503, 504):
-                    reply.check()
         with self._web.request("GET", url, url, byte_range(0, 1)) as reply:
             reply.check(200, 206, 416)
             if reply.status == 206 and reply.length == 1:
@@ -137,7 +137,7 @@ class HttpBackend(Backend):
                 return
             offset += pieces.received_bytes - before  # Some servers cap the length of a range.
         if offset < end:
-            pieces.append(self._copy(entry).read(offset, end - offset))
+            pieces.append(self._copies.serve(entry, self._copy(entry), offset, end - offset))
 
     def _read_range(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> bool:
         """False if the server does not send a part that can be confirmed."""

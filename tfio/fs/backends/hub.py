@@ -64,7 +64,7 @@ class HubBackend(ObjectStore):
     def connect(self) -> AbstractFileSystem:
         hub = require("huggingface_hub", "hf://", extra="hf")
         fs = hub.HfFileSystem(**self.options, skip_instance_cache=True)
-        fs.web = Web({}, self.connections)
+        fs.web = Web({}, self.connections, proxied=True)
         return fs
 
     @property
@@ -134,7 +134,7 @@ class HubBackend(ObjectStore):
 
     def read(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
         if copy := self._copies.find(entry):
-            return pieces.append(copy.read(offset, size_bytes))
+            return pieces.append(self._copies.serve(entry, copy, offset, size_bytes))
         with self._lock:
             known = self._resolved.get(entry.url)
         if known and entry.signature in known.hashes:
@@ -164,7 +164,7 @@ class HubBackend(ObjectStore):
             copy = Copy(lambda file: reply.save(file, entry.size))
         if copy.size != entry.size:
             raise changed(entry, f"{copy.size} bytes long, not {entry.size}")
-        pieces.append(self._copies.keep(entry, copy).read(offset, size_bytes))
+        pieces.append(self._copies.serve(entry, self._copies.keep(entry, copy), offset, size_bytes))
 
     def new_upload(self, url: str, exclusive: bool, replacing: Entry | None) -> Upload:
         if self.place(url).is_bucket and (exclusive or replacing):

@@ -6,6 +6,7 @@ import errno
 import os
 import socket
 import stat
+import weakref
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ class SftpBackend(GenericBackend):
     def connect(self) -> AbstractFileSystem:
         options = {"host_key_policy": _KnownHosts(), "timeout": _SILENCE_SECONDS, **self.options}
         fs = owned(self._class(**options, skip_instance_cache=True))
+        weakref.finalize(fs, fs.client.close)  # Else its thread would keep a dropped connection open.
         fs.ftp.get_channel().settimeout(_SILENCE_SECONDS)
         with suppress(OSError, AttributeError):  # A proxy command has no such option.
             fs.client.get_transport().sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

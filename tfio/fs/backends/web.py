@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from urllib.parse import quote, urljoin
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from fsspec.asyn import sync
@@ -99,7 +100,9 @@ class _WireReply(Reply):
 class Web:
     """One process's connections. Safe across threads; make another after a fork."""
 
-    def __init__(self, options: Mapping[str, Any], connections: int) -> None:
+    def __init__(self, options: Mapping[str, Any], connections: int, *, proxied: bool = False) -> None:
+        """With `proxied`, the environment's proxy variables apply."""
+        self._proxies = getproxies() if proxied else {}
         self._wire = Wire(connections, _SILENCE_SECONDS)
         self._plain = not any(value for name, value in options.items() if name != "headers")
         client_kwargs = {**_SESSION, **(options.get("client_kwargs") or {})}
@@ -115,6 +118,8 @@ class Web:
         how = {"allow_redirects": True, **self.fs.kwargs, **how}
         how |= {"headers": self._headers(headers), "auto_decompress": False, "raise_for_status": False}
         target = _address(url, name)
+        if proxy := self._proxy(target):
+            how["proxy"] = proxy
 
         async def send() -> aiohttp.ClientResponse:
             return await self._session.request(method, target, **how)
@@ -130,9 +135,15 @@ class Web:
     def fetch(self, url: str, name: str, headers: Mapping[str, str]) -> AbstractContextManager[Reply]:
         """A GET for file content."""
         target = _address(url, name)
-        if self._plain and not (target.user or target.password or self._has_cookies()):
+        if self._plain and not (target.user or target.password or self._has_cookies() or self._proxy(target)):
             return self._fetch(target, name, self._headers(headers))
         return self.request("GET", url, name, headers)
+
+    def _proxy(self, target: URL) -> str | None:
+        proxy = self._proxies.get(target.scheme) or self._proxies.get("all")
+        if not proxy or proxy_bypass(f"{target.host}:{target.port}"):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
 
     def _has_cookies(self) -> bool:
         try:

@@ -18,6 +18,7 @@ from tfio.checkpoint.table import Piece, Shape, TensorInfo, strides_of
 from tfio.fs.source import Source
 
 _MAX_GATHER_BYTES = 1 << 20
+_MAX_GAP_BYTES = 128 << 10  # Reading across more takes longer than a read of its own.
 
 
 def read_slice(files: Files, tensor: TensorInfo, index: Any) -> Array:
@@ -105,12 +106,15 @@ def _gather(fill: Fill, most_bytes: int) -> Iterator[Fill]:
     dense = all(n == 1 or a == b for n, a, b in zip(out.shape, strides, usual, strict=True))
     if dense and out.flags.c_contiguous and not piece.big_endian:
         yield Fill(name, Piece(piece.file, piece.offset, size), out)
-    elif size <= max(most_bytes, out.itemsize):
+        return
+    axis = max(range(out.ndim), key=lambda axis: strides[axis] if spans[axis] else -1)
+    row_bytes = size - spans[axis]
+    sparse = strides[axis] - row_bytes > _MAX_GAP_BYTES
+    if size == out.itemsize or (size <= most_bytes and not sparse):
         yield Fill(name, piece._replace(size=size), out)
-    else:
-        axis = max((axis for axis, span in enumerate(spans) if span), key=strides.__getitem__)
-        rows = max(0, most_bytes - (size - spans[axis])) // strides[axis] + 1
-        for row in range(0, out.shape[axis], rows):
-            part = out[(*[slice(None)] * axis, slice(row, row + rows))]
-            moved = piece._replace(offset=piece.offset + row * strides[axis])
-            yield from _gather(Fill(name, moved, part), most_bytes)
+        return
+    rows = 1 if sparse else max(0, most_bytes - row_bytes) // strides[axis] + 1
+    for row in range(0, out.shape[axis], rows):
+        part = out[(*[slice(None)] * axis, slice(row, row + rows))]
+        moved = piece._replace(offset=piece.offset + row * strides[axis])
+        yield from _gather(Fill(name, moved, part), most_bytes)

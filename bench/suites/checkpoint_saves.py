@@ -16,6 +16,7 @@ SHAPES = {
     "tiny": [(16, 16)] * 4,
 }
 """Of float32 tensors. The model has 512 MiB."""
+STREAMED, PIPED, ON_DISK = "torch.save on s3fs", "torch.save, s3fs pipe", "torch.save, fsync"
 S3FS_CONFIG = {
     "max_pool_connections": 32,
     "request_checksum_calculation": "when_required",
@@ -52,12 +53,12 @@ def torch_save(who: str, url: str, step: int, state: dict[str, Any]) -> None:
 
     path = f"{url}/{step}.pt"
     fs = fsspec.filesystem("s3", config_kwargs=S3FS_CONFIG, max_concurrency=32) if "s3fs" in who else None
-    if who == "torch.save, fsync":
+    if who == ON_DISK:
         with open(path, "wb") as file:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
-    elif who == "torch.save, s3fs pipe":  # Parallel parts, at the price of a second copy in memory.
+    elif who == PIPED:  # Parallel parts, at the price of a second copy in memory.
         torch.save(state, buffer := io.BytesIO())
         fs.pipe_file(path, buffer.getvalue(), chunksize=16 * MIB)
     else:
@@ -71,19 +72,18 @@ def save_seconds(who: str, url: str, kind: str) -> float:
     return timed(lambda: save(1, state))
 
 
-def blocked_seconds(who: str, url: str) -> float:
+def blocked_seconds(who: str, url: str, kind: str) -> float:
     import tfio
 
-    state, run = make_state("model"), tfio.CheckpointManager(url)
+    state, run = make_state(kind), tfio.CheckpointManager(url)
     run.save(0, {})
     kept = []
     wake_memory()
     if who == "tfio":
         with run:
             return timed(lambda: run.save(1, state, background=True))
-    # NumPy's copy is the faster one, as it asks for huge pages.
-    copy = (lambda t: t.clone()) if who == "torch clone" else (lambda t: t.numpy().copy())
-    return timed(lambda: kept.extend(map(copy, state["model"].values())))
+    # Faster than torch's clone, as NumPy asks for huge pages.
+    return timed(lambda: kept.extend(tensor.numpy().copy() for tensor in state["model"].values()))
 
 
 def restore_seconds(who: str, url: str, kind: str) -> float:
@@ -108,35 +108,42 @@ def restore_seconds(who: str, url: str, kind: str) -> float:
 
 
 def run(bench: Bench) -> None:
+    saved: dict[tuple[bool, str], str] = {}  # The newest save of each kind, by whether tfio wrote it.
+
     def forget(url: str) -> None:
         for key in [key for key in bench.store.objects if f"s3://{key[0]}/{key[1]}".startswith(url)]:
             bench.store.let_go(bench.store.objects.pop(key))
 
-    def remote(work: Callable[..., float], who: str, *args: str) -> float:
-        url = f"s3://saves/{uuid.uuid4().hex}"
-        try:
-            if work is restore_seconds:
-                bench.cold(save_seconds, who if who == "tfio" else piped, url, *args)
-            return 1000 * bench.cold(work, who, url, *args)
-        finally:
-            forget(url)
+    def save(who: str, kind: str) -> float:
+        if old := saved.get((who == "tfio", kind)):
+            forget(old)
+        saved[who == "tfio", kind] = url = f"s3://saves/{uuid.uuid4().hex}"
+        return bench.cold(save_seconds, who, url, kind)
 
-    def compare(title: str, work: Callable[..., float], peers: list[str], *args: str, **how: Any) -> None:
-        contenders = {who: functools.partial(remote, work, who, *args) for who in ("tfio", *peers)}
+    def restore(who: str, kind: str) -> float:
+        if (who == "tfio", kind) not in saved:
+            save(who if who == "tfio" else PIPED, kind)
+        return bench.cold(restore_seconds, who, saved[who == "tfio", kind], kind)
+
+    def background(who: str, kind: str) -> float:
+        seconds = bench.cold(blocked_seconds, who, "s3://saves/background", kind)
+        forget("s3://saves/background")
+        return seconds
+
+    def local(who: str, kind: str) -> float:
+        with scratch() as folder:
+            return bench.cold(save_seconds, who, str(folder), kind)
+
+    def compare(title: str, work: Callable[[str, str], float], kind: str, *peers: str, **how: Any) -> None:
+        contenders = {who: lambda who=who: 1000 * work(who, kind) for who in ("tfio", *peers)}
         bench.compare(title, "ms", contenders, better="lower", **how)
 
-    def local(who: str) -> float:
-        with scratch() as folder:
-            return 1000 * bench.cold(save_seconds, who, str(folder), "model")
-
     bench.store.buckets.add("saves")
-    streamed, piped = "torch.save on s3fs", "torch.save, s3fs pipe"
-    compare("Save 512 MiB to the store", save_seconds, [streamed, piped], "model", bar=2)
-    copies = ["torch clone", "NumPy copy"]
-    compare("A background save of 512 MiB blocks for", blocked_seconds, copies, bar=0.5)
-    compare("Restore 512 MiB from the store, cold", restore_seconds, ["torch.load, s3fs"], "model")
-    on_disk = {who: functools.partial(local, who) for who in ("tfio", "torch.save, fsync")}
-    bench.compare("Save 512 MiB to a local disk", "ms", on_disk, better="lower")
-    compare("Save 20,000 small tensors to the store", save_seconds, [streamed], "many")
-    compare("Restore 20,000 small tensors, cold", restore_seconds, ["torch.load, s3fs"], "many")
-    compare("Save 4 KiB to the store", save_seconds, [streamed], "tiny")
+    compare("Save 512 MiB to the store", save, "model", STREAMED, PIPED, bar=2)
+    compare("A background save of 512 MiB blocks for", background, "model", "a copy in memory", bar=0.5)
+    compare("Restore 512 MiB from the store, cold", restore, "model", "torch.load on s3fs")
+    compare("Save 512 MiB to a local disk", local, "model", ON_DISK)
+    compare("Save 20,000 small tensors to the store", save, "many", STREAMED)
+    compare("Restore 20,000 small tensors, cold", restore, "many", "torch.load on s3fs")
+    compare("Save 4 KiB to the store", save, "tiny", STREAMED)
+    forget("s3://saves/")

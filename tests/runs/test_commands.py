@@ -77,6 +77,13 @@ def test_latest_fails_without_a_sound_latest_step(tmp_path, cli):
     assert "step-00000002.tfio.json" in result.err
 
 
+def test_the_latest_url_takes_one_listing_and_one_manifest(store, cli):
+    save_steps(CheckpointManager("s3://b/run"), [1, 2, 3])
+    store.counts.clear()
+    assert cli("ckpt", "latest", "s3://b/run", "--url").out.startswith("s3://b/run/step-00000003.")
+    assert store.counts["requests"] == 2
+
+
 def test_names_stay_text(tmp_path, cli):
     CheckpointManager(tmp_path / "\x1b[2J*").save(1, {}, metrics={"\x1b[31m\n": 1})
     assert cli("ckpt", "ls", "-r", tmp_path).out.count("\\x1b") == 2

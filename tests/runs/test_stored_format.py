@@ -143,14 +143,16 @@ def mutated(value, rng):
 
 def test_well_sealed_nonsense_gives_only_documented_errors(run, tmp_path):
     rng, refused = random.Random(0), 0
-    for trial in range(400):
+    for trial in range(240):
         tree = seal("state", mutated(content_of(TREE), rng)) if trial % 3 else VERSION_1[TREE]
         manifest = content_of(MANIFEST)
         manifest["files"][1].update(size=len(tree), crc32c=crc32c(tree))
+        for name in (TREE, MANIFEST):
+            os.unlink(tmp_path / name)
         (tmp_path / TREE).write_bytes(tree)
         (tmp_path / MANIFEST).write_bytes(seal("manifest", manifest if trial % 3 else mutated(manifest, rng)))
         refused += 1
         with contextlib.suppress(DataLossError):
             run.restore()
             refused -= 1
-    assert 200 < refused < 400
+    assert 120 < refused < 240

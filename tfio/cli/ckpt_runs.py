@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import sys
 import time
@@ -112,20 +111,19 @@ def latest(
     json: JsonOption = False,
 ) -> None:
     """Show a run's newest complete checkpoint."""
-    from tfio.errors import DataLossError
+    from tfio.checkpoint.runs.discovery import latest_url, open_run, sound_latest
     from tfio.fs.entry import redact
+    from tfio.fs.storage import Storage
 
-    (run,) = _Runs(url, recursive=False).runs
-    if (saved := run.latest) is None:
-        raise FileNotFoundError(errno.ENOENT, "the run has no complete checkpoint", run.label)
-    if saved.status != "complete":
-        raise DataLossError(saved.spared)
+    if only_url and not json:
+        return say(redact(latest_url(Storage(), url)))
+    run = open_run(Storage(), url)
+    saved = sound_latest(run)
     if json:
         return say_json(describe(run, saved))
     say(redact(run.url_of(saved)))
-    if not only_url:
-        later = [s for s in run.saves if s.status == "incomplete" and (s.step or 0) >= (saved.step or 0)]
-        say_saves([saved, *later])
+    later = [s for s in run.saves if s.status == "incomplete" and (s.step or 0) >= (saved.step or 0)]
+    say_saves([saved, *later])
 
 
 @app.command()

@@ -6,11 +6,12 @@ import errno
 import os
 from collections.abc import Iterator, Sequence
 
-from tfio.checkpoint.runs.base import Run, folder_url, in_parallel, is_local, list_folder
+from tfio.checkpoint.runs.base import Run, Saved, folder_url, in_parallel, is_local, list_folder
 from tfio.checkpoint.runs.lightning import LightningRun
 from tfio.checkpoint.runs.native import TfioRun
 from tfio.checkpoint.runs.tensorflow import TensorFlowRun
 from tfio.checkpoint.runs.trainer import TrainerRun
+from tfio.errors import DataLossError
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike
@@ -34,6 +35,24 @@ def open_run(storage: Storage, url: UrlLike) -> Run:
     raise FileNotFoundError(
         errno.ENOENT, problem if entries else "The folder is missing or empty", redact(folder)
     )
+
+
+def latest_url(storage: Storage, url: UrlLike) -> str:
+    """Where to load a run's latest checkpoint from. In tfio's layout it reads one manifest, not all."""
+    own = TfioRun(storage, folder_url(url))
+    if own.manifests and (saved := own.committed_step(max(own.manifests))) and saved.status == "complete":
+        return own.url_of(saved)
+    run = open_run(storage, url)
+    return run.url_of(sound_latest(run))
+
+
+def sound_latest(run: Run) -> Saved:
+    """An unreadable latest checkpoint is an error: an older one never stands in for it."""
+    if run.latest is None:
+        raise FileNotFoundError(errno.ENOENT, "the run has no complete checkpoint", run.label)
+    if run.latest.status != "complete":
+        raise DataLossError(run.latest.spared)
+    return run.latest
 
 
 def find_runs(storage: Storage, url: UrlLike) -> Iterator[Run | OSError]:

@@ -72,8 +72,10 @@ class Manifest:
         for file in files:
             if not stays_inside(file.name):
                 raise ValueError(f"it points to {file.name!r}, which is outside its folder")
+        if not isinstance(has_state := content["has_state"], bool):
+            raise TypeError(f"has_state is {has_state!r}")
         metrics = {name: float(value) for name, value in content["metrics"].items()}
-        return Manifest(step, folder[0], float(content["time"]), metrics, files, bool(content["has_state"]))
+        return Manifest(step, folder[0], float(content["time"]), metrics, files, has_state)
 
 
 def stays_inside(name: str) -> bool:

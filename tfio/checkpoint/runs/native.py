@@ -74,7 +74,7 @@ class TfioRun(Run):
 
     def committed(self) -> list[Saved]:
         """The steps that have a manifest, in order."""
-        return [saved for saved in in_parallel(self._step, self.manifests) if saved]
+        return [saved for saved in in_parallel(self.committed_step, self.manifests) if saved]
 
     def latest_manifest(self) -> Manifest:
         if not self.manifests:
@@ -96,7 +96,8 @@ class TfioRun(Run):
     def store_retention(self, retention: Retention) -> None:
         self.write(RETENTION_NAME, seal("retention", retention.given))
 
-    def _step(self, step: int) -> Saved | None:
+    def committed_step(self, step: int) -> Saved | None:
+        """None if it has been deleted since the listing."""
         file = self.manifests[step]
         try:
             manifest = read_manifest(self.storage, self.url, step, file)
@@ -104,7 +105,7 @@ class TfioRun(Run):
                 missing, manifest = manifest.folder, read_manifest(self.storage, self.url, step)
                 if manifest.folder == missing:
                     raise DataLossError(f"{file.label}: its folder {missing} is missing")
-        except FileNotFoundError:  # Deleted since the listing.
+        except FileNotFoundError:
             return None
         except DataLossError as error:
             files = self.described([file])

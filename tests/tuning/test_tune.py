@@ -126,15 +126,15 @@ def job_trace(store, tmp_path, monkeypatch):
 
 def test_the_probe_keeps_to_its_budget_and_past_the_cache(store, job_trace, cli):
     before = tfio.get_cache().stats()
-    result = cli("tune", "--trace", job_trace, "--probe-budget", "70MiB", "--json")
+    result = cli("tune", "--trace", job_trace, "--probe-budget", "72MiB", "--json")
     found = json.loads(result.out)["probe"]
-    assert 60 * MIB < found["spent_bytes"] == store.counts["bytes_sent"] <= 70 * MIB
+    assert 60 * MIB < found["spent_bytes"] == store.counts["bytes_sent"] <= 72 * MIB
     assert list(found["bytes_per_second"]) == ["8", "16", "32", "64", "128"]
-    assert "at most 70.0 MiB" in result.err and tfio.get_cache().stats() == before
+    assert "at most 72.0 MiB" in result.err and tfio.get_cache().stats() == before
 
 
 def test_without_a_probe_there_is_still_advice(store, job_trace, cli):
-    assert "a budget of at least 63 MiB" in cli("tune", "--trace", job_trace, "--probe-budget", "1MB").err
+    assert "a budget of at least 71 MiB" in cli("tune", "--trace", job_trace, "--probe-budget", "1MB").err
     assert not store.counts
     store.fault = lambda request: 403
     result = cli("tune", "--trace", job_trace)

@@ -47,9 +47,10 @@ TYPICAL = Speeds(0.02, 100e6, {})
 
 def probe(trace: Trace, config: Config, budget_bytes: int) -> Speeds:
     """Raises `OSError` if the files cannot be read from here, and `ValueError` if the budget is too small."""
-    levels = sorted({*_LEVELS, config.fetch.connections})
+    present = config.fetch.connections
+    levels = sorted({*_LEVELS, present})
     storage = Storage(config.replace(fetch={"connections": levels[-1]}))
-    reads = sum(levels) + _SINGLE_READS
+    reads = sum(levels) + present + _SINGLE_READS
     single_bytes = levels[-1] + _SINGLE_READS
     request_bytes = min((budget_bytes - single_bytes) // reads, _MOST_REQUEST_BYTES)
     if request_bytes < LEAST_REQUEST_BYTES:
@@ -77,6 +78,8 @@ def probe(trace: Trace, config: Config, budget_bytes: int) -> Speeds:
     # Where a body takes less time than the noise in the latency, its speed is only known to be high.
     single = statistics.median(size / max(seconds - latency, latency / 20) for size, seconds in singles)
     waves = {level: wave(request_bytes, level) for level in levels}
+    # One slow request can spoil a wave, and must not argue for a change: the present number gets two tries.
+    waves[present] = max(waves[present], wave(request_bytes, present), key=lambda w: w.size_bytes / w.seconds)
     return Speeds(latency, single, {n: size / seconds for n, (size, seconds) in waves.items()}, sum(sizes))
 
 

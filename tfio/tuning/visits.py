@@ -17,7 +17,9 @@ from tfio_cache.keys import Version
 from tfio_cache.trace import PREFETCH
 
 SAMPLE_STEPS = 8000
-LEAST_SAMPLE_BLOCKS = 1000
+_SAMPLE_BLOCKS = 1000  # Taken even if that means more steps, up to _MOST_STEPS.
+_MOST_STEPS = 40_000
+_LEAST_BLOCKS = 250  # Whatever the steps: with fewer, a small cache would hold only a handful.
 
 
 class Block(NamedTuple):
@@ -120,7 +122,9 @@ def _sample(first: Ints, stop: Ints) -> tuple[Ints, float]:
     covered = int(lengths.sum())
     if not covered:
         return edges[:0], 1.0
-    wanted = min(covered, max(LEAST_SAMPLE_BLOCKS, covered * SAMPLE_STEPS // int((stop - first).sum())))
+    steps_per_block = int((stop - first).sum()) / covered
+    least = max(_LEAST_BLOCKS, min(_SAMPLE_BLOCKS, int(_MOST_STEPS / steps_per_block)))
+    wanted = min(covered, max(least, int(SAMPLE_STEPS / steps_per_block)))
     # One from each stretch, at random: a fixed stride could fall in step with a file's layout.
     bounds = np.linspace(0, covered, wanted + 1).round().astype(np.int64)
     ranks = random.integers(bounds[:-1], bounds[1:])

@@ -67,7 +67,7 @@ class Handler(socketserver.StreamRequestHandler):
             while header := self.rfile.readline().decode().strip():
                 name, _, value = header.partition(":")
                 headers[name.lower()] = value.strip()
-            path, _, query = target.partition("?")
+            path, _, query = re.sub(r"^https?://[^/]+", "", target).partition("?")
             bucket, _, key = unquote(path[1:]).partition("/")
             method = "LIST" if method == "GET" and not key else method
             self.now = Request(method, bucket, key, dict(parse_qsl(query, keep_blank_values=True)), headers)

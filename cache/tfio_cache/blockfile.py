@@ -69,6 +69,8 @@ class BlockFile:
         key_at = 8 * _hash_count(length)
         if len(trailer) != expected or _hash(trailer[:-8]) != _HASH.unpack_from(trailer, expected - 8)[0]:
             raise DamagedBlockError(f"block {name} has a damaged trailer")
+        self.fetched_at: float
+        self.expires_at: float
         self.fetched_at, self.expires_at, *found = _FOOTER.unpack_from(trailer, expected - _TAIL_BYTES)
         if found != [index, length, len(key), _MAGIC] or not trailer.startswith(key, key_at):
             raise DamagedBlockError(f"block {name} holds another block's data")

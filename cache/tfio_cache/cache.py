@@ -66,7 +66,7 @@ class BlockCache:
         if directory is not None and disk_bytes != 0:
             self.disk = DiskTier(os.fspath(directory), disk_bytes, clock, self.counters)
         self.scheduler = Scheduler(connections, readahead_bytes)
-        self.writer = self.disk and Writer(self.disk)
+        self.writer = Writer(self.disk) if self.disk else None
         self.in_hand: Holdings[MemoryBlock] = Holdings(max(4, readahead_bytes // block_bytes // 4))
         """Fetched blocks that files are partway through."""
         self.notes = Notes(self)

@@ -5,6 +5,7 @@ Command modules import the library inside their functions, so that `--help` star
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -37,6 +38,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the terminal's encoding.
     try:
         app(prog_name="tfio")
     except (OSError, ValueError, LookupError, ImportError) as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfio.errors import FileChangedError
 from tfio.fs.readahead import ReadAhead
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from tfio.fs.entry import Entry
     from tfio.fs.storage import Storage
+
+T = TypeVar("T")
 
 _BUFFER_BYTES = 128 << 10
 _MOVES = 3
@@ -93,15 +95,14 @@ class RawReader(io.RawIOBase):
 
     def readall(self) -> bytes:
         if self._reopen is not None:
-            data: bytes = self._first(self.readall)
-            return data
+            return self._first(self.readall)
         rest = max(0, self.source.size - self._position)
         self._ahead.before_read(self._position, rest)
         data = self.source.read(self._position, rest)
         self._position += len(data)
         return data
 
-    def _first(self, read: Callable[..., Any], *args: Any) -> Any:
+    def _first(self, read: Callable[..., T], *args: Any) -> T:
         reopen, self._reopen = self._reopen, None
         assert reopen is not None
         for _ in range(_MOVES):

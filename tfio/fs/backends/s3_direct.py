@@ -63,7 +63,8 @@ class DirectS3:
         if not response_dict or response_dict["status_code"] >= 300 or "tfio_sent" not in context:
             return
         if asked.get("Bucket") not in self._routes:
-            self._routes[asked.get("Bucket")] = _route(*context["tfio_sent"], asked.get("Key", ""))
+            url, headers = context["tfio_sent"]
+            self._routes[asked.get("Bucket")] = _route(url, headers, asked.get("Key", ""))
 
     def knows(self, bucket: str) -> bool:
         return self._routes.get(bucket) is not None

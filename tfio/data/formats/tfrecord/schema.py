@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -37,7 +36,7 @@ def infer_features(sources: Iterable[Source], limit: int = 1000) -> str:
             entry.sizes.update(steps.value_lengths().drop_null().unique().to_pylist())
     lines: dict[bool, str] = {False: "", True: ""}
     for (sequence, name), entry in sorted(seen.items()):
-        lines[sequence] += f"    {json.dumps(name)}: {_suggest(entry, total, sequence)}\n"
+        lines[sequence] += f"    {_literal(name)}: {_suggest(entry, total, sequence)}\n"
     features = f"features={{\n{lines[False]}}}"
     if not lines[True]:
         return features
@@ -53,6 +52,10 @@ def _batches(sources: Iterable[Source], limit: int) -> Iterator[pa.RecordBatch]:
                 yield batch
         if limit <= 0:
             return
+
+
+def _literal(name: str) -> str:
+    return f'"{name}"' if repr(name) == f"'{name}'" and '"' not in name else repr(name)
 
 
 def _suggest(entry: _Seen, total: int, sequence: bool) -> str:

@@ -19,6 +19,7 @@ from tfio.data.formats.tfrecord.kernels.machine import (
     load8,
     load32,
     load64,
+    prefetch,
     shift_right,
     store8,
     store32,
@@ -55,6 +56,7 @@ COLUMN = np.dtype(
         ("key", np.int64),  # Twice the length of the name, plus 1 for a sequence.
         ("head", np.int64),  # The name's first and last 8 bytes.
         ("tail", np.int64),
+        ("follower", np.int64),  # The column that came next in the last record.
         ("start", np.int64),  # The fields that hold the feature in the current record. Both 0 if none do.
         ("stop", np.int64),
         ("kind", np.int64),
@@ -78,24 +80,35 @@ _buffer = buffers_of(_COLUMN, "address", "room")
 _MIXER = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
-@kernel(BYTES, I64, I64, I64, _COLUMNS, _INTEGERS, BYTES, I64, I64, inline=True)
+@kernel(BYTES, I64, I64, inline=True)
+def _ends(data: Bytes, name: int, size: int) -> tuple[int, int]:
+    if size < 8:
+        return load64(data, name) & ((1 << 8 * size) - 1), 0
+    return load64(data, name), load64(data, name + size - 8)
+
+
+@kernel(_COLUMN, BYTES, I64, I64, BYTES, inline=True)
+def _is_named(column: Any, data: Bytes, name: int, key: int, names: Bytes) -> bool:
+    size = key >> 1
+    head, tail = _ends(data, name, size)
+    if (column.key ^ key) | (column.head ^ head) | (column.tail ^ tail):
+        return False
+    at = 8
+    while at < size - 8 and load64(data, name + at) == load64(names, column.name + at):
+        at += 8
+    return at >= size - 8
+
+
+@kernel(BYTES, I64, I64, _COLUMNS, _INTEGERS, BYTES, I64, I64, inline=True)
 def _find(
-    data: Bytes,
-    name: int,
-    size: int,
-    key: int,
-    columns: Any,
-    table: Integers,
-    names: Bytes,
-    seed: int,
-    new: int,
+    data: Bytes, name: int, key: int, columns: Any, table: Integers, names: Bytes, seed: int, new: int
 ) -> int:
     """The number of a name's column, or -1. Given a `new` number, an unknown name gets that column.
 
     `table` is a hash table of column numbers plus 1. It has a power of 2 of slots, and is never full.
     """
-    head = load64(data, name) & shift_right(-1, 64 - 8 * min(size, 8)) if size else 0
-    tail = load64(data, name + size - 8) if size > 8 else 0
+    size = key >> 1
+    head, tail = _ends(data, name, size)
     mixed = (head ^ seed) * _MIXER + key
     at = 8
     while at < size - 8:
@@ -105,13 +118,8 @@ def _find(
     slot = shift_right((mixed ^ shift_right(mixed, 32)) * _MIXER, 40)
     while table[slot & (len(table) - 1)]:
         number = table[slot & (len(table) - 1)] - 1
-        column = columns[np.uint64(number)]
-        if (column.key ^ key) | (column.head ^ head) | (column.tail ^ tail) == 0:
-            at = 8
-            while at < size - 8 and load64(data, name + at) == load64(names, column.name + at):
-                at += 8
-            if at >= size - 8:
-                return number  # type: ignore[no-any-return]
+        if _is_named(columns[np.uint64(number)], data, name, key, names):
+            return number  # type: ignore[no-any-return]
         slot += 1
     if 0 <= new < len(columns):
         column = columns[new]
@@ -129,11 +137,13 @@ def locate(
     `known` is -1 to pass over other features. Otherwise it counts the columns in use, other features get the
     next ones, and `names` must be `data`. Returns the outcome and the new count.
     """
+    previous, misses = len(columns) - 1, 0 if len(columns) else 2
     while at < end:
         part, entry, at = field(data, at, end)
         if part == MALFORMED or (part >> 3 == 1 and part != FIELD_1):
             return MALFORMED, known
         while entry < at and part in (FIELD_1, FIELD_2):
+            prefetch(data, entry + 1024)
             word = load64(data, entry)
             name, size = entry + 4, word >> 24 & 127
             start, stop = name + size, entry + 2 + (word >> 8 & 127)
@@ -156,11 +166,19 @@ def locate(
                     entry = stop
                     continue
             entry = stop
-            number = _find(data, name, size, 2 * size + (part == FIELD_2), columns, table, names, seed, known)
+            key = 2 * size + (part == FIELD_2)
+            # Most files keep one order of names, and a right guess is cheaper than hashing.
+            number = columns[np.uint64(previous)].follower if misses < 2 else known
+            if number == known or not _is_named(columns[np.uint64(number)], data, name, key, names):
+                number = _find(data, name, key, columns, table, names, seed, known)
+                misses += 1
+                if misses <= 2 and 0 <= number < len(columns):
+                    columns[previous].follower = number
             if number == len(columns):
                 return NO_ROOM, known
             if number >= 0:
                 known += number == known
+                previous = number
                 column = columns[np.uint64(number)]
                 column.start, column.stop = start, stop
     return DONE, known
@@ -242,6 +260,7 @@ def _append_number(data: Bytes, start: int, stop: int, column: Any, row: int) ->
     elif column.size != 1:
         return False
     word = load64(data, start + 6)
+    prefetch(values, (count << column.kind) + 128)  # There are more columns than the CPU follows by itself.
     if column.kind == FLOAT_LIST and size == 4 and 4 * count + 4 <= len(values):
         store32(values, 4 * count, word)
         return True

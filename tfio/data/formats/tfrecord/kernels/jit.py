@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,7 +23,8 @@ if numba.config.DISABLE_JIT:
 
 def _digest() -> str:
     """numba keys its cache by the CPU and a function's own file. Kernels also depend on these."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "layout.py"]
     return xxhash.xxh32_hexdigest(b"".join([*map(Path.read_bytes, sources), bytes([CHECKED])]))
 
 
@@ -49,6 +52,8 @@ def kernel(*arguments: Any, inline: bool = False, exported: bool = False) -> Cal
         except numba.core.errors.NumbaError:
             raise
         except Exception:  # No folder is writable, the disk is full, or a cached file is damaged.
+            with contextlib.suppress(Exception):
+                FunctionCache(function).flush()  # So that the next process writes it anew.
             return cast(Function, numba.njit([arguments], **options)(function))
 
     return compile_now

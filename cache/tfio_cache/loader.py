@@ -66,8 +66,10 @@ class Loader:
                 flight.landed.release()
 
     def wait_for_writes(self) -> None:
+        """Gives up on a write that hangs, or that this very thread was making when the collector ran."""
         for write in list(self.writes):
-            write.wait()
+            if not write.wait(self._cache.patience_seconds):
+                return
 
     def _name(self, flight: Flight) -> str:
         return block_name(self.digest, flight.index)

@@ -118,10 +118,15 @@ class RawReader(io.RawIOBase):
             self.closed = True
             self.source.close()
 
+    def __del__(self) -> None:
+        """The collector may be running on any thread, so this close does not wait for disk writes."""
+        if not self.closed:
+            self.closed = True
+            self.source.close(wait=False)
+
     def _dealloc_warn(self, _: object) -> None:
-        """The buffered reader calls this when it is collected unclosed; there the close must not wait."""
-        self.closed = True
-        self.source.close(wait=False)
+        """The buffered reader calls this when it is collected unclosed."""
+        self.__del__()
 
 
 class Reader(io.BufferedReader):

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import random
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -142,6 +145,42 @@ def read_through(who: str, url: str, work: Callable[[IO[bytes]], None], repeats:
     return min(timed(once) for _ in range(repeats)) * 1e3
 
 
+def small_files(who: str) -> float:
+    """Milliseconds for each."""
+    fs = connected(who)
+    return timed(lambda: [fs.cat_file(f"files/tree/00/{20 * number:04}.bin") for number in range(10)]) * 100
+
+
+def interrupted(bench: Bench, counter: str, *arguments: object) -> float:
+    """Seconds from Ctrl-C to the end of a command that is in full flow."""
+    with bench.new_cache() as env:
+        before = bench.store.counts[counter]
+        command = [sys.executable, "-m", "tfio", *map(str, arguments)]
+        process = subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.DEVNULL)
+        while bench.store.counts[counter] < before + 16 * MIB and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(signal.SIGINT)
+        seconds = timed(process.wait)
+    assert process.returncode == 130 and not bench.store.uploads
+    return seconds
+
+
+def slowest_interrupt(bench: Bench) -> float:
+    with scratch() as folder:
+        return max(
+            interrupted(bench, "bytes_sent", "cat", "s3://files/big"),
+            interrupted(bench, "bytes_sent", "cp", "-r", "s3://files/tree", folder),
+            interrupted(bench, "bytes_received", "cp", big_file(), "s3://files/interrupted"),
+        )
+
+
+def download_big(who: str) -> float:
+    fs = connected(who)
+    with scratch() as folder:
+        wake_memory()
+        return SIZE / 1e6 / timed(lambda: fs.get_file("files/big", f"{folder}/big"))
+
+
 def make_inputs(folder: Path) -> None:
     import numpy as np
     import pyarrow as pa
@@ -203,6 +242,9 @@ def _writes(bench: Bench, inputs: Path) -> None:
     _limit(bench, "cp -r of 2,000 files: requests besides the listing", "requests", requests, FILES)
     contenders = _each(bench, peers[1:], upload_tree, inputs / "tree")
     bench.compare("fsspec put of 2,000 files of 100 KB", "s", contenders, better="lower")
+    bench.compare("fsspec get of 512 MiB", "MB/s", _each(bench, peers[1:], download_big))
+    contenders = {"tfio": lambda: slowest_interrupt(bench)}
+    bench.compare("Ctrl-C during cat and cp, the slowest", "s", contenders, better="lower", bar=1)
     if bench.wants(work := "List 10,000 keys"):
         for number in range(10_000):
             bench.store.publish("listed", f"keys/{number:06}", [])
@@ -210,7 +252,7 @@ def _writes(bench: Bench, inputs: Path) -> None:
 
 
 def _reads(bench: Bench, inputs: Path) -> None:
-    contenders = _with_count(bench, ["s3fs", "s3fs, no read-ahead"], [], two_columns)
+    contenders = _with_count(bench, ["s3fs, no read-ahead"], [], two_columns)
     bench.compare("2 of 50 Parquet columns, cold", "s", contenders, better="lower", bar=1)
 
     def warm_bytes() -> float:
@@ -220,6 +262,9 @@ def _reads(bench: Bench, inputs: Path) -> None:
     bench.compare(
         "2 of 50 Parquet columns, warm: downloaded", "bytes", {"tfio": warm_bytes}, better="lower", bar=0
     )
+
+    contenders = _each(bench, ["s3fs"], small_files)
+    bench.compare("Cold 100 KB files, one by one", "ms", contenders, better="lower")
 
     shares: list[float] = []
     bench.compare(

@@ -71,7 +71,7 @@ def test_where_files_go(cli, storage, root, command, sources, target, arrived):
         ("ls @missing", "No such file"),
         ("ls @z*", "nothing matches"),
         ("cat @d", "Is a directory"),
-        ("cp @a", "a source and a target"),
+        ("cp @a", "one source and a target"),
         ("cp @d @new", "pass -r"),
         ("cp @a @a", "the same"),
         ("cp @a @missing @new/", "No such file"),

@@ -133,7 +133,7 @@ def test_compressed_logs_can_be_appended_to(fs, root):
 
 def test_mv_removes_only_what_it_moved(fs, storage, root):
     fill(storage, root, "d/a", "d/e/b", "x1", "x2", "into/kept")
-    fs.mv(f"{root}/d", f"{root}/shallow", recursive=True, maxdepth=1)
+    fs.mv(f"{root}/d", f"{root}/shallow/", recursive=True, maxdepth=1)
     fs.mv(f"{root}/x*", f"{root}/into/")
     fs.mv(f"{root}/d", f"{root}/into", recursive=True)
     assert files(storage, root) == ["into/d/e/b", "into/kept", "into/x1", "into/x2", "shallow/a"]

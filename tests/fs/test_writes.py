@@ -39,7 +39,7 @@ def url(request, tmp_path, monkeypatch, storage):
     url = {"memory": f"memory://{tmp_path.name}/f", "s3": "s3://b/f"}.get(request.param, f"{tmp_path}/f")
     storage.write_bytes(url, b"old")
     yield url
-    parts._UNFINISHED.finish()
+    parts.UNFINISHED.finish()
     assert set(os.listdir(tmp_path)) <= {"f"}
     assert store is None or not store.uploads
 
@@ -167,7 +167,10 @@ def test_a_forked_child_neither_publishes_nor_aborts(storage, url):
     assert storage.read_bytes(url) == LARGE + b"end"
 
 
-def test_exit_aborts_open_writers_and_flushes_appenders(store):
+def test_exit_aborts_open_writers_and_flushes_appenders(store, monkeypatch):
+    monkeypatch.setenv(
+        "AWS_ENDPOINT_URL", store.endpoint.replace("127.0.0.1", "localhost")
+    )  # Needs a look-up.
     script = """if 1:
         import tfio
         writer = tfio.open("s3://b/f", "wb")

@@ -258,7 +258,8 @@ def rm(
     if dry_run:
         for entry in entries:
             _show_removal(storage, entry)
-        return sys.stdout.flush()
+        sys.stdout.flush()
+        return
     for entry in folders:
         if entry.url == "/":
             raise PermissionError("/ is never removed")

@@ -30,7 +30,7 @@ def open(
     A file opened for writing appears whole when it is closed; after an exception, or its `abort`, it does not
     appear at all. Append mode keeps what was written.
     """
-    if mode == "rb" and config is encoding is errors is newline is None:
+    if mode == "rb" and config is None and encoding is errors is newline is None:
         path = os.fspath(url)
         # Opening a small local file takes so little that any other look at its name would show.
         if ":" not in path and path[:1] != "~" and not default_config().rules:

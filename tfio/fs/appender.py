@@ -143,11 +143,11 @@ class _Appending:
             self.flush()
 
 
-class Appender(_Appending, io.BufferedWriter):  # type: ignore[misc]
+class Appender(_Appending, io.BufferedWriter):
     pass
 
 
-class ReadingAppender(_Appending, io.BufferedRandom):  # type: ignore[misc]
+class ReadingAppender(_Appending, io.BufferedRandom):
     pass
 
 

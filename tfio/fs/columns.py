@@ -36,10 +36,12 @@ class ColumnAhead:
         start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
         return start, chunk.total_compressed_size
 
-    def before_read(self, offset: int, size_bytes: int) -> None:
+    def before_read(self, offset: int, size_bytes: int) -> bool:
+        """Says whether the range holds whole column chunks."""
         group = bisect.bisect_right(self._starts, offset) - 1
         if group < 0 or offset + size_bytes >= self._source.size - 8:
-            return
+            return False
+        whole = False
         columns = range(self._metadata.num_columns)
         first = bisect.bisect_left(columns, offset, key=lambda column: self._span(group, column)[0])
         for column in columns[first:]:
@@ -47,10 +49,12 @@ class ColumnAhead:
                 break
             self._asked.setdefault(column, set())
             self._groups.add(group)
+            whole = True
         if len(self._groups) > 1:
             # Threads make the reads arrive a little out of order, so it also looks back.
             reach = min(_GROWTH * (len(self._groups) - 1), _MOST_GROUPS)
             self._ask(range(max(min(self._groups), group - reach), min(len(self._starts), group + 1 + reach)))
+        return whole
 
     def _ask(self, groups: range) -> None:
         for group in groups:
@@ -90,7 +94,11 @@ class ParquetReader(Reader):
             if not self._looked and offset != self._next and offset + size < self.raw.source.size - 8:
                 with suppress(FileChangedError):  # The read itself deals with that.
                     self._looked, self._ahead = True, _ahead_for(self.raw.source)
-            if self._ahead is not None:
-                self._ahead.before_read(offset, size)
             self._next = offset + size
+            if self._ahead is not None and self._ahead.before_read(offset, size):
+                # Past the buffer, whose refills would look like the start of a read in order.
+                self.raw.pinned_size()
+                data = self.raw.source.read(offset, size)
+                self.seek(offset + len(data))
+                return data
         return super().read(size)

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Iterable, Sequence
 
-from tfio.fs.backends import Backend
+from tfio.fs.backends.base import Backend
 from tfio.fs.entry import Entry
 from tfio.fs.retry import retrying
 from tfio.fs.urls import join

@@ -20,7 +20,8 @@ log = logging.getLogger("tfio.fs")
 _EVEN_PARTS = 5000
 _PARTS_PER_DOUBLING = 500
 _MOST_DOUBLINGS = 9
-_EXIT_WAIT_SECONDS = 0.6  # Time for a request or two, yet Ctrl-C ends a command within a second.
+_EXIT_WAIT_SECONDS = 10.0
+_HURRIED_WAIT_SECONDS = 0.5  # Time for a request or two, yet Ctrl-C ends a command within a second.
 
 
 def part_size(index: int, unit_bytes: int) -> int:
@@ -54,6 +55,7 @@ class _Unfinished:
     """The uploads that have left something in a store. They are aborted when the process exits."""
 
     def __init__(self) -> None:
+        self.interrupted = False
         self._workers = Workers("tfio-abort")
         self.after_fork()
         reset_after_fork(self)
@@ -83,14 +85,13 @@ class _Unfinished:
         return future
 
     def finish(self) -> None:
-        wait(
-            [future or self.abort(upload) for upload, future in list(self._uploads.items())],
-            _EXIT_WAIT_SECONDS,
-        )
+        hurried = self.interrupted or getattr(sys, "last_type", None) is KeyboardInterrupt
+        aborts = [future or self.abort(upload) for upload, future in list(self._uploads.items())]
+        wait(aborts, _HURRIED_WAIT_SECONDS if hurried else _EXIT_WAIT_SECONDS)
 
 
 BUDGET = _Budget()
-_UNFINISHED = _Unfinished()
+UNFINISHED = _Unfinished()
 
 
 class PartStream:
@@ -125,34 +126,35 @@ class PartStream:
     def commit(self) -> None:
         rest = memoryview(self._buffer)[: self._filled]
         if not self._index:
-            _UNFINISHED.add(self._upload)
+            UNFINISHED.add(self._upload)
             retrying(lambda: self._upload.put(rest))
-            return _UNFINISHED.discard(self._upload)
+            return UNFINISHED.discard(self._upload)
         self._send(rest, None)
         for future, _ in self._sending:
             future.result()
         self._sending, self._buffer = [], bytearray()
         retrying(self._upload.commit)
-        _UNFINISHED.discard(self._upload)
+        UNFINISHED.discard(self._upload)
 
     def abort(self, *, patient: bool = True) -> None:
         """Unless `patient`, it leaves the request to another thread."""
         upload = self._upload
+        UNFINISHED.interrupted |= isinstance(sys.exception(), KeyboardInterrupt)
         underway = [future for future, _ in self._sending if not future.cancel() and not future.done()]
         self._sending, self._buffer = [], bytearray()
-        if _UNFINISHED.holds(upload) and not sys.is_finalizing():
-            aborted = _UNFINISHED.abort(upload)
+        if UNFINISHED.holds(upload) and not sys.is_finalizing():
+            aborted = UNFINISHED.abort(upload)
             for future in underway:  # A store may keep a part that arrives after the abort.
-                future.add_done_callback(lambda sent: sent.exception() or _UNFINISHED.abort(upload))
+                future.add_done_callback(lambda sent: sent.exception() or UNFINISHED.abort(upload))
             if patient:
                 aborted.result()
 
     def _send(self, data: memoryview, buffer: bytearray | None) -> None:
         upload, index, size = self._upload, self._index, len(data)
         if not index:
-            _UNFINISHED.add(upload)
+            UNFINISHED.add(upload)
             retrying(upload.start)
-        elif not _UNFINISHED.holds(upload):
+        elif not UNFINISHED.holds(upload):
             raise OSError(
                 errno.ECANCELED, "The upload was aborted, as the process is exiting", redact(upload.url)
             )

@@ -14,7 +14,8 @@ from tfio.config import Config, ConfigLike, UrlSettings, as_config
 from tfio.errors import FileChangedError
 from tfio.fs import columns, globbing
 from tfio.fs.appender import open_appender
-from tfio.fs.backends import Backend, backend_for
+from tfio.fs.backends import backend_for
+from tfio.fs.backends.base import Backend
 from tfio.fs.backends.upload import is_unfinished, os_error
 from tfio.fs.caches import Cache, all_caches, get_cache
 from tfio.fs.entry import Entry

@@ -15,6 +15,7 @@ from tfio.errors import FileChangedError
 from tfio.fs.backends.local_upload import LocalUpload, sync_folder
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import Entry, redact
+from tfio.fs.parts import UNFINISHED
 from tfio.fs.retry import retrying
 from tfio.fs.source import CachedSource
 from tfio.fs.urls import UrlLike, join
@@ -101,8 +102,9 @@ class Transfer:
                 arrived()
             while self._unsynced_folders:
                 sync_folder(self._unsynced_folders.pop())
-        except BaseException:
+        except BaseException as error:
             self._stopped.set()
+            UNFINISHED.interrupted |= isinstance(error, KeyboardInterrupt)
             raise
 
     def _copy(self, pair: tuple[Entry, str]) -> None:

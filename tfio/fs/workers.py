@@ -6,7 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tfio_cache.process import reset_after_fork
@@ -95,6 +95,17 @@ def _run(future: Future[R], job: Callable[[], R]) -> None:
             future.set_exception(error)
 
 
+class LastingExecutor(ThreadPoolExecutor):
+    """For a client's event loop. asyncio's refuses work, even name look-ups, once the main thread ends."""
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError:
+            return _LATE.submit(lambda: fn(*args, **kwargs), 32)
+
+
+_LATE = Workers("tfio-late")
 FILES = Workers("tfio-files")
 """For jobs that handle a whole file or folder. They may wait for `PARTS`."""
 PARTS = Workers("tfio-parts")

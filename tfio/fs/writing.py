@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tfio.fs.backends.upload import Upload, os_error
@@ -82,8 +83,9 @@ def write_whole(storage: Storage, url: UrlLike, data: memoryview, exclusive: boo
 
 
 def _raw(storage: Storage, url: UrlLike, mode: str) -> RawWriter:
-    if "x" in mode and storage.exists(url):  # Only to fail early: it is the commit that decides.
-        raise os_error(errno.EEXIST, os.fspath(url))
+    with suppress(PermissionError):  # This is only to fail early: it is the commit that decides.
+        if "x" in mode and storage.exists(url):
+            raise os_error(errno.EEXIST, os.fspath(url))
     sink, upload = sink_for(storage, url, "x" in mode)
     file = upload.file
     if "+" in mode and file is None:
@@ -99,7 +101,7 @@ def open_writer(storage: Storage, url: UrlLike, exclusive: bool) -> Writer:
 def open_updater(storage: Storage, url: UrlLike, kind: str) -> Updater:
     """For the modes r+, w+ and x+. The changes are made to a copy, which `close` publishes."""
     if kind != "r":
-        return Updater(_raw(storage, url, f"{kind}b+"), BUFFER_BYTES)
+        return Updater(_raw(storage, url, "xb+" if kind == "x" else "rb+"), BUFFER_BYTES)
     with storage.reader(storage.stat(url, fresh=True)) as old:
         file = Updater(_raw(storage, url, "rb+"), BUFFER_BYTES)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,6 +15,7 @@ from tfio.errors import FileChangedError
 from tfio.fs.backends.upload import RenamingUpload, Upload, os_error
 from tfio.fs.entry import Entry
 from tfio.fs.retry import TransientError, retrying
+from tfio.fs.workers import LastingExecutor
 from tfio_cache import Sink
 from tfio_cache.process import reset_after_fork
 
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 SETTLE_SECONDS = 2.0
 """How old a modification time must be before no other write can share it."""
+
+_lasting_loops: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Backend(ABC):
@@ -52,7 +56,7 @@ class Backend(ABC):
         if pid not in self._clients:
             with self._connecting:
                 if pid not in self._clients:
-                    self._clients[pid] = self.connect()
+                    self._clients[pid] = _lasting(self.connect())
         return self._clients[pid]
 
     @abstractmethod
@@ -201,6 +205,15 @@ class Backend(ABC):
 
     def is_link(self, url: str) -> bool:
         return False
+
+
+def _lasting(fs: AbstractFileSystem) -> AbstractFileSystem:
+    """Lets logs and background saves finish while the process is exiting."""
+    loop = getattr(fs, "_loop", None)
+    if loop is not None and loop not in _lasting_loops:
+        _lasting_loops.add(loop)
+        loop.set_default_executor(LastingExecutor(thread_name_prefix="asyncio"))
+    return fs
 
 
 def _is_folder(info: dict[str, Any]) -> bool:

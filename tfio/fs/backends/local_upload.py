@@ -11,6 +11,7 @@ from contextlib import suppress
 from tfio.fs.backends.upload import Upload, os_error
 
 _UNNAMED = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 def sync_folder(path: str) -> None:
@@ -53,7 +54,8 @@ class LocalUpload(Upload):
             old = os.stat(url)
         except FileNotFoundError:
             old = None
-        self._in_place = old is not None and not stat.S_ISREG(old.st_mode)  # A device or a pipe.
+        # A device, a pipe or an open descriptor cannot be replaced.
+        self._in_place = old is not None and (not stat.S_ISREG(old.st_mode) or url.startswith(_DESCRIPTORS))
         self._target = os.path.realpath(url) if os.path.islink(url) else url
         self._folder = os.path.dirname(self._target)
         self._unfinished = os.path.join(self._folder, self.unfinished_name)

@@ -9,7 +9,9 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from tfio.errors import require
-from tfio.fs.backends.base import Backend, changed
+from tfio.fs.backends.base import changed
+from tfio.fs.backends.clients import owned
+from tfio.fs.backends.objects import ObjectStore
 from tfio.fs.backends.s3_listing import list_page
 from tfio.fs.backends.s3_upload import COPY_PART_BYTES, LEAST_PART_BYTES, S3Upload, status_of
 from tfio.fs.backends.upload import os_error
@@ -26,11 +28,11 @@ if TYPE_CHECKING:
 
 
 _KEYS_PER_DELETE = 1000
-_KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentType", "Metadata")
+_KEEPING_HEADERS = ("ServerSideEncryption", "SSEKMSKeyId", "StorageClass")
+_CONTENT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentType", "Metadata")
 
 
-class S3Backend(Backend):
-    flat = True
+class S3Backend(ObjectStore):
     direct_uploads = True
     """Off once s3fs has succeeded with an upload that the store refused to take directly."""
 
@@ -43,8 +45,8 @@ class S3Backend(Backend):
         fs = s3fs.S3FileSystem(**options, skip_instance_cache=True)
         with _translated("s3://"):
             fs.connect()
-        fs.reader = S3Reader(fs, self.connections, self.split)
-        return fs
+        fs.reader = S3Reader(fs, self.connections, self.locate)
+        return owned(fs)
 
     @property
     def direct_s3(self) -> DirectS3:
@@ -58,7 +60,7 @@ class S3Backend(Backend):
     def errors(self, url: str) -> AbstractContextManager[None]:
         return _translated(url)
 
-    def split(self, url: str) -> tuple[str, str, str | None]:
+    def locate(self, url: str) -> tuple[str, str, str | None]:
         """The bucket, key and version. Unlike in s3fs, a key is taken as it is, slashes and all."""
         path = url.removeprefix("s3://")
         bucket, key = self.fs._find_bucket_key(path) if path.startswith("arn:") else path.partition("/")[::2]
@@ -67,16 +69,19 @@ class S3Backend(Backend):
             return bucket, key, version
         return bucket, key, None
 
+    def split(self, url: str) -> tuple[str, str]:
+        return self.locate(url)[:2]
+
     def call(self, method: str, url: str, **request: Any) -> Any:
         """One request about an object."""
-        bucket, key, version = self.split(url)
+        bucket, key, version = self.locate(url)
         if version and method in ("head_object", "delete_object"):
             request["VersionId"] = version
         with _translated(url):
             return self.fs.call_s3(method, Bucket=bucket, **({"Key": key} if key else {}), **request)
 
     def call_copy(self, method: str, entry: Entry, url: str, **request: Any) -> Any:
-        bucket, key, version = self.split(entry.url)
+        bucket, key, version = self.locate(entry.url)
         request["CopySource"] = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
         if entry.signature:
             request["CopySourceIfMatch"] = f'"{entry.signature}"'
@@ -94,22 +99,8 @@ class S3Backend(Backend):
         signature = info.get("ETag", "").strip('"') or None
         return Entry(url, info["ContentLength"], signature, modified and modified.timestamp())
 
-    def stat(self, url: str) -> Entry:
-        bucket, key, _ = self.split(url)
-        refusal: OSError = os_error(errno.ENOENT, url)
-        if key and not key.endswith("/"):
-            try:
-                return self._head(url)
-            except FileNotFoundError:
-                pass
-            except PermissionError as error:  # A policy may allow only the keys below this one.
-                refusal = error
-        if bucket and not next(self._pages(url, most=1), None) and key:
-            raise refusal
-        return Entry(url.rstrip("/") if bucket else url, 0, is_dir=True)
-
-    def _head(self, url: str) -> Entry:
-        bucket, key, version = self.split(url)
+    def head(self, url: str) -> Entry:
+        bucket, key, version = self.locate(url)
         status = None
         if not version:
             with (
@@ -127,64 +118,54 @@ class S3Backend(Backend):
             raise os_error(errno.ENOENT, url)
         return self.entry(url, self.call("head_object", url))
 
-    def _pages(
-        self, folder: str, start: str = "", *, recursive: bool = True, most: int = 1000
-    ) -> Iterator[list[Entry]]:
-        bucket, key, _ = self.split(folder)
-        prefix, token = (key and key.removesuffix("/") + "/") + start, None
+    def scan(self, folder: str, start: str, *, recursive: bool, first_only: bool = False) -> Iterator[Entry]:
+        bucket, prefix = self.split(folder)
+        most, token = 1 if first_only else 1000, None
         while True:
-            with _translated(folder):
+            with _translated(folder.removesuffix("/")):
                 entries, token = list_page(
-                    self.fs, bucket, prefix, recursive=recursive, token=token, most=most
+                    self.fs, bucket, prefix + start, recursive=recursive, token=token, most=most
                 )
-            if entries:
-                yield entries
+            yield from entries
             if token is None:
                 return
 
-    def listing(self, url: str, *, recursive: bool) -> list[Entry]:
-        found = self.starting_with(url, "", recursive=recursive)
-        if not found and not self.stat(url).is_dir:
-            raise os_error(errno.ENOTDIR, url)
-        return found
+    def buckets(self) -> list[str]:
+        with _translated("s3://"):
+            return [row["Name"] for row in self.fs.call_s3("list_buckets")["Buckets"]]
 
-    def starting_with(self, folder: str, start: str, *, recursive: bool) -> list[Entry]:
-        if not self.split(folder)[0]:
-            with _translated(folder):
-                buckets = [f"s3://{row['Name']}" for row in self.fs.call_s3("list_buckets")["Buckets"]]
-            if recursive:
-                return [entry for url in buckets for entry in self.listing(url, recursive=True)]
-            return [Entry(url, 0, is_dir=True) for url in buckets]
-        own = folder.removesuffix("/") + "/"
-        return [
-            Entry(entry.url[:-1], 0, is_dir=True) if entry.url.endswith("/") else entry
-            for page in self._pages(folder, start, recursive=recursive)
-            for entry in page
-            if not (entry.url.endswith("/") and (recursive or entry.url in (own, own + "/")))
-        ]
+    def make_bucket(self, url: str) -> None:
+        with _translated(url):
+            self.fs.mkdir(self.split(url)[0])
 
-    def upload(self, url: str, *, exclusive: bool) -> S3Upload:
-        if not self.split(url)[1]:
-            raise os_error(errno.EISDIR, url)
-        return S3Upload(self, url, exclusive)
+    def remove_bucket(self, url: str) -> None:
+        self.call("delete_bucket", url)
 
-    def _successor(self, entry: Entry, upload: S3Upload) -> S3Upload:
+    def new_upload(self, url: str, exclusive: bool, replacing: Entry | None) -> S3Upload:
+        return S3Upload(self, url, exclusive, replacing)
+
+    def _headers(self, entry: Entry, names: Sequence[str]) -> dict[str, Any]:
         head = retrying(lambda: self.call("head_object", entry.url))
-        upload.headers = {name: head[name] for name in _KEPT_HEADERS if name in head}
-        return upload
+        return {name: head[name] for name in names if name in head}
 
     def append(self, entry: Entry, tail: memoryview) -> bool:
-        upload = self._successor(entry, S3Upload(self, entry.url, False, replacing=entry))
-        if entry.size >= LEAST_PART_BYTES:
-            self._assemble(upload, entry, _cut(tail))
-            return True
-        tail, rest = tail[: upload.part_bytes], tail[upload.part_bytes :]
-        first = memoryview(bytearray(entry.size) + tail)
-        self.fetch(entry, 0, entry.size, Sink([first[: entry.size]]))
-        if rest:
-            self._assemble(upload, None, [first, *_cut(rest)])
-        else:
-            retrying(lambda: upload.put(first))
+        """An object that is large enough to be a part is not downloaded."""
+        upload = self.new_upload(entry.url, False, entry)
+        upload.headers = self._headers(entry, _CONTENT_HEADERS + _KEEPING_HEADERS)
+        try:
+            if entry.size >= LEAST_PART_BYTES:
+                self._assemble(upload, entry, _cut(tail))
+                return True
+            first = memoryview(bytearray(entry.size) + tail[: upload.part_bytes])
+            self.fetch(entry, 0, entry.size, Sink([first[: entry.size]]))
+            if len(tail) > upload.part_bytes:
+                self._assemble(upload, None, [first, *_cut(tail[upload.part_bytes :])])
+            else:
+                retrying(lambda: upload.put(first))
+        except OSError as error:
+            if error.errno == errno.ENOTSUP:  # The store has no conditional writes.
+                return False
+            raise
         return True
 
     def _assemble(self, upload: S3Upload, copied: Entry | None, parts: Sequence[memoryview]) -> None:
@@ -199,11 +180,14 @@ class S3Backend(Backend):
             raise
 
     def copy(self, entry: Entry, url: str) -> bool:
-        upload = self.upload(url, exclusive=False)
+        if not self.split(url)[1]:
+            raise os_error(errno.EISDIR, url)
         if entry.size <= COPY_PART_BYTES:
             self.call_copy("copy_object", entry, url)
         else:
-            self._assemble(self._successor(entry, upload), entry, [])
+            upload = self.new_upload(url, False, None)
+            upload.headers = self._headers(entry, _CONTENT_HEADERS)
+            self._assemble(upload, entry, [])
         return True
 
     def remove(self, url: str) -> None:
@@ -212,7 +196,7 @@ class S3Backend(Backend):
     def remove_many(self, urls: Sequence[str]) -> None:
         by_bucket: dict[str, list[dict[str, str]]] = {}
         for url in urls:
-            bucket, key, version = self.split(url)
+            bucket, key, version = self.locate(url)
             if not key.isprintable() or key != key.strip():  # XML would not carry it unchanged.
                 self.remove(url)
             elif key:
@@ -241,7 +225,7 @@ class S3Backend(Backend):
         """A bucket is emptied, and stays."""
         if not self.split(url)[0]:
             raise os_error(errno.EPERM, url)
-        urls = [entry.url for page in self._pages(url) for entry in page]
+        urls = [entry.url for entry in self.scan(url.removesuffix("/") + "/", "", recursive=True)]
         self.remove_many(urls)
         with suppress(OSError):  # It takes a permission that removing files does not.
             self._abort_uploads(url)
@@ -249,29 +233,11 @@ class S3Backend(Backend):
 
     def _abort_uploads(self, folder: str) -> None:
         """Those of writers that were killed: their parts are paid for until then."""
-        bucket, key, _ = self.split(folder)
+        bucket, key = self.split(folder)
         prefix = key and key.removesuffix("/") + "/"
         for row in self.call("list_multipart_uploads", f"s3://{bucket}", Prefix=prefix).get("Uploads", ()):
             if row["Key"].startswith(prefix):
                 self.call("abort_multipart_upload", f"s3://{bucket}/{row['Key']}", UploadId=row["UploadId"])
-
-    def remove_folder(self, url: str) -> None:
-        marker = url.removesuffix("/") + "/"
-        if any(entry.url != marker for entry in next(self._pages(url, most=2), ())):
-            raise os_error(errno.ENOTEMPTY, url)
-        self.call("delete_object" if self.split(url)[1] else "delete_bucket", marker)
-
-    def makedirs(self, url: str) -> None:
-        """Marks a folder with an empty object. Makes a bucket only if that is what the URL names."""
-        try:
-            if not self.stat(url.rstrip("/")).is_dir:
-                raise os_error(errno.EEXIST, url)
-        except FileNotFoundError:
-            if self.split(url)[1]:
-                self.call("put_object", url.removesuffix("/") + "/", Body=b"")
-            else:
-                with _translated(url):
-                    self.fs.mkdir(self.split(url)[0])
 
     def read(self, entry: Entry, offset: int, size_bytes: int, pieces: Sink) -> None:
         with _translated(entry.url):
@@ -298,6 +264,8 @@ def _translated(url: str) -> Iterator[None]:
     except exceptions.BotoCoreError as error:
         raise ConnectionError(f"{redact(url)}: {error}") from error
     except OSError as error:
+        if status_of(error) == 501:
+            raise OSError(errno.ENOTSUP, f"The store lacks a feature ({error})", redact(url)) from error
         if (status_of(error) or 0) >= 500:
             raise TransientError(f"{redact(url)}: the store replied {status_of(error)}") from error
         if status_of(error):

@@ -51,7 +51,7 @@ def _given(values: dict[str, str | None]) -> dict[str, str]:
 
 def _file(url: str, size: int, etag: str | None, modified: datetime | None) -> Entry:
     # Whole seconds, which is all that a stat of the same object gives.
-    return Entry(url, size, (etag or "").strip('"') or None, modified and modified.timestamp() // 1)
+    return Entry(url, size, (etag or "").strip('"') or None, modified.timestamp() // 1 if modified else None)
 
 
 def _parse(root: str, result: ElementTree.Element) -> Page:

@@ -90,7 +90,7 @@ class S3Upload(Upload):
     ) -> str:
         """Sends the buffer itself from this thread; s3fs would copy and hash it on its one event loop."""
         backend, status = self._backend, None
-        bucket, key, _ = backend.split(self.url)
+        bucket, key = backend.split(self.url)
         if backend.direct_uploads and backend.direct_s3.knows(bucket):
             headers = {**headers, "Content-Length": str(len(data)), **self._checksum(data)}
             # In slices, since a socket's time limit applies to each call.

@@ -278,7 +278,7 @@ def commands(bench: Bench) -> None:
         env = {"TFIO_CACHE_DIRECTORY": str(generated("tuning-blocks", fill))}
         return timed(lambda: tfio_command(env, *arguments))
 
-    for line, bar in (("--help", 0.4), ("cache stats", 0.4), ("cache ls", None), ("cache verify", None)):
+    for line, bar in (("--help", 0.4), ("cache stats", 0.4), ("cache ls", None)):
         contenders = {"tfio": functools.partial(seconds, *line.split())}
         bench.compare(
             f"`tfio {line}`, whole process, 100,000 blocks", "s", contenders, better="lower", bar=bar

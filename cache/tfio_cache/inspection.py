@@ -84,7 +84,8 @@ def verify(disk: DiskTier, advance: Callable[[int], None] = lambda _: None) -> V
             verdict.ledger_faults = list(_ledger_faults(copy))
         except (sqlite3.Error, UnicodeDecodeError) as error:
             verdict.ledger_faults = [f"the ledger is damaged: {error}"]
-        listed_and_found = 0
+        listing = None if verdict.ledger_faults else Ledger(copy)
+        written = []
         for name in disk.database.names_on_disk():
             try:
                 found = _read_row(disk, name, whole=True)
@@ -95,19 +96,15 @@ def verify(disk: DiskTier, advance: Callable[[int], None] = lambda _: None) -> V
             else:
                 advance(found.charge)
                 # The copy grows old while jobs run, so only the real ledger can convict.
-                if (
-                    verdict.ledger_faults
-                    or not _disagreement(copy.execute, found)
-                    or not (problem := _disagreement_now(disk, name))
-                ):
+                suspect = listing is not None and _disagreement(listing, found)
+                if suspect and (problem := _disagreement_now(disk, name)):
+                    verdict.bad_blocks[name] = problem
+                else:
                     verdict.sound_blocks += 1
                     verdict.sound_bytes += found.length
-                else:
-                    verdict.bad_blocks[name] = problem
-            if not verdict.ledger_faults:
-                listed_and_found += len(Ledger(copy).listed([name]))
-        if not verdict.ledger_faults:
-            verdict.unwritten_blocks = Ledger(copy).usage().blocks - listed_and_found
+            written.append(name)
+        if listing:
+            verdict.unwritten_blocks = listing.usage().blocks - len(listing.listed(written))
     return verdict
 
 
@@ -133,9 +130,9 @@ def _read_row(disk: DiskTier, name: str, *, whole: bool) -> Row:
     return row_for(found.version, name, found.block_index, found.fetched_at, found.expires_at, 0.0)
 
 
-def _disagreement(sql: Callable[..., sqlite3.Cursor], found: Row) -> str | None:
+def _disagreement(ledger: Ledger, found: Row) -> str | None:
     columns = Row._fields[: Row._fields.index("charge") + 1]
-    listed = sql(f"SELECT {', '.join(columns)} FROM blocks WHERE name = ?", (found.name,)).fetchone()
+    listed = ledger.sql(f"SELECT {', '.join(columns)} FROM blocks WHERE name = ?", (found.name,)).fetchone()
     if listed is None:
         return f"block {found.name} of {found.filename} is not in the ledger"
     for column, said, true in zip(columns, listed, found, strict=False):
@@ -152,7 +149,7 @@ def _disagreement_now(disk: DiskTier, name: str) -> str | None:
             found = _read_row(disk, name, whole=False)
         except OSError:
             return None
-        return _disagreement(ledger.sql, found)
+        return _disagreement(ledger, found)
 
     return disk.command(check)
 

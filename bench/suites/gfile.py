@@ -70,6 +70,8 @@ def local_work(who: str, inputs: Path, big: Path, out: Path) -> dict[str, float]
         "write 200 small files (only tfio syncs them)": write_small,
     }
     write_lines("first", 1, True)
+    for path in [*paths, inputs / "lines.txt"]:  # Or the first contender would fill the page cache.
+        Path(path).read_bytes()
     read_big()
     wake_memory()
     return {work: timed(job) * 1e3 for work, job in jobs.items()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.harness import Bench, Result, call, generated, wake_memory
+from bench.harness import Bench, Result, call, generated, scratch, timed, wake_memory
 
 Spec = dict[str, tuple[list[int] | None, str]]
 """Each feature's shape (None: any length) and type."""
@@ -169,6 +169,42 @@ def seconds_to_first_batch(who: str) -> float:
     return call(first_batch, who, FORTY_SCALARS) - began
 
 
+def one_by_one(who: str, writing: bool) -> float:
+    """Thousands of records a second, through the interfaces that take one record at a time."""
+    import numpy as np
+
+    random = np.random.default_rng(0)
+    samples = [scalars(SCALARS, random) for _ in range(1000)] * 5
+    shard = str(min(FORTY_SCALARS.folder().iterdir()))
+    if who == "tfio":
+        import tfio
+
+        read, open_writer, encode = tfio.read_records, tfio.RecordWriter, lambda sample: sample
+    else:
+        import tensorflow as tf
+
+        read, open_writer = tf.compat.v1.io.tf_record_iterator, tf.io.TFRecordWriter  # Faster than tf.data.
+
+        def encode(sample: dict[str, Any]) -> bytes:
+            example = tf.train.Example()
+            features = example.features.feature
+            for name, value in sample.items():
+                (features[name].int64_list if type(value) is int else features[name].float_list).value.append(
+                    value
+                )
+            return example.SerializeToString()
+
+    def write(folder: Path) -> None:
+        with open_writer(str(folder / "shard")) as writer:
+            for sample in samples:
+                writer.write(encode(sample))
+
+    if writing:
+        with scratch() as folder:
+            return len(samples) / 1e3 / min(timed(lambda: write(folder)) for _ in range(2))
+    return FORTY_SCALARS.per_shard / 1e3 / min(timed(lambda: sum(1 for _ in read(shard))) for _ in range(3))
+
+
 FORTY_SCALARS = Case("scalars", SCALARS, scalars, 8, 32_768)
 ROWS = {
     "40 scalars": (FORTY_SCALARS, 5),
@@ -195,6 +231,10 @@ def run(bench: Bench) -> None:
     for number, (work, (_, bar)) in enumerate(rows.items()):
         samples = {who: [r[side][number] for r in rounds] for side, who in enumerate(["tfio", "tf.data"])}
         bench.record(Result(work, "thousand records/s", samples, bar=bar))
+
+    for work, writing in ("payloads by read_records", False), ("RecordWriter, 40 scalars", True):
+        measures = {who: functools.partial(call, one_by_one, who, writing) for who in ("tfio", "TensorFlow")}
+        bench.compare(f"TFRecord: {work}", "thousand records/s", measures)
 
     if bench.wants(work := "TFRecord: first batch in a new process, imports included"):
         call(first_batch, "tfio", FORTY_SCALARS)  # Kernels compile once per install.

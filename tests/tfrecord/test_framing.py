@@ -41,7 +41,9 @@ def test_a_plain_length_may_look_like_compression(size):
     assert payloads(data) == [bytes(size)]
 
 
-def test_other_bytes_do_not_look_like_a_record():
+def test_only_records_look_like_records():
+    assert all(map(looks_like, [framed(b""), zlib.compress(framed(b"x")), zlib.compress(b"")]))
+    assert not looks_like(zlib.compress(b"some other compressed text"))
     assert not any(map(looks_like, [b"", bytes(12), b"name,age\nAda,36\n", framed(b"x")[:11]]))
 
 
@@ -82,6 +84,21 @@ def test_a_huge_length_is_refused_without_allocating(pack, length, monkeypatch):
     ):
         payloads(pack(framed(RECORDS[0]) + layout.header(length) + b"some"))
     assert max(sizes) < 10_000
+
+
+@PACKS
+def test_a_second_fetch_cures_damage_anywhere_and_repeats_no_record(pack):
+    data = pack(framed(*RECORDS[:5]))
+    for position in range(len(data)):
+        source = source_of(flipped(data, position))
+
+        def refetch(source=source):
+            source.readinto = source_of(data).readinto
+            return True
+
+        source.discard = refetch
+        found = chunks.read_chunks(source, chunk_bytes=40)
+        assert [payload for chunk in found for payload in chunk.payloads()] == RECORDS[:5]
 
 
 def test_another_kind_of_file_is_said_to_be_one():

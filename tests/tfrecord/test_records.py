@@ -122,42 +122,21 @@ def test_records_make_the_round_trip_through_a_real_server(s3):
     assert batch["id"].tolist() == batch["tags"].lengths.tolist() == list(range(10))
 
 
-@pytest.fixture
-def garble(monkeypatch):
-    """Makes the next fetches deliver one wrong byte each, at the given positions."""
-    positions, fetch = [], Storage._fetch
-
-    def faulty(self, *arguments):
-        data = b"".join(fetch(self, *arguments))
-        return [flipped(data, positions.pop(0)) if positions else data]
-
-    monkeypatch.setattr(Storage, "_fetch", faulty)
-    return positions.extend
-
-
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("position", [0, 200, -5])
-def test_a_block_damaged_in_transit_is_fetched_again_once(store, garble, pack, position):
-    data = pack(framed(*RECORDS))
-    store.put("b/a", data)
-    garble([position % len(data)])
-    assert list(tfio.read_records("s3://b/a")) == RECORDS
-    assert store.counts["bytes_sent"] == 2 * len(data)
-    assert list(tfio.read_records("s3://b/a")) == RECORDS
-    assert store.counts["bytes_sent"] == 2 * len(data)
+@pytest.mark.parametrize("trouble", ["flip", "cut"])
+def test_a_damaged_or_short_block_is_fetched_again_once(store, pack, trouble):
+    store.put("b/a", pack(framed(*RECORDS)))
+    gets = []
 
+    def first_get_fails(request):
+        if request.method == "GET":
+            gets.append(request)
+            return trouble if len(gets) == 1 else None
 
-def test_a_short_block_is_not_taken_for_the_end(store, monkeypatch):
-    store.put("b/a", framed(*RECORDS))
-    backend = Storage().resolve("s3://b/a")[0]
-    read, limits = backend.read, [50 * EACH]
-
-    def short_once(entry, offset, size_bytes, pieces):
-        read(entry, offset, limits.pop() if limits else size_bytes, pieces)
-
-    monkeypatch.setattr(backend, "read", short_once)
-    assert list(tfio.read_records("s3://b/a")) == RECORDS
-    assert not limits
+    store.fault = first_get_fails
+    for _ in range(2):
+        assert list(tfio.read_records("s3://b/a")) == RECORDS
+        assert len(gets) == 2
 
 
 def test_a_file_damaged_in_the_store_is_fetched_only_twice(store):
@@ -167,7 +146,7 @@ def test_a_file_damaged_in_the_store_is_fetched_only_twice(store):
     store.put("b/a", data)
     dataset = tfio.Dataset("s3://b/a", format=tfio.TFRecord(raw=True), on_error="skip")
     assert len(list(dataset)) == 97
-    assert store.counts["bytes_sent"] <= 3 * len(data)  # Once more where small files are tried together.
+    assert store.counts["bytes_sent"] == 2 * len(data)
 
 
 @pytest.fixture

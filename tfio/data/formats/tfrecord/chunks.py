@@ -26,7 +26,7 @@ from tfio.data.formats.tfrecord.layout import (
     HEADER,
     HEADER_BYTES,
     MAX_RECORD_BYTES,
-    looks_like,
+    starts_record,
 )
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
@@ -165,7 +165,7 @@ def byte_range(start: int, stop: int | None, index: ShardIndex | None) -> tuple[
 
 
 def _compression_of(head: bytes) -> Compression | None:
-    if looks_like(head):  # First, as a plain record's length can begin like a compressed stream.
+    if starts_record(head):  # First, as a plain record's length can begin like a compressed stream.
         return None
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     return "zlib" if is_zlib else sniff(head)

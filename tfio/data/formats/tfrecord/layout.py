@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import zlib
 
 from tfio.crc32c import masked_crc32c
 
@@ -21,6 +22,18 @@ def footer(payload: bytes | memoryview) -> bytes:
     return masked_crc32c(payload).to_bytes(FOOTER_BYTES, "little")
 
 
-def looks_like(head: bytes) -> bool:
-    """Whether uncompressed bytes begin with a record's header. Other data passes once in 4 billion times."""
+def starts_record(head: bytes) -> bool:
+    """Whether bytes begin with a record's header. Other data passes once in 4 billion times."""
     return head[:HEADER_BYTES] == header(int.from_bytes(head[:8], "little"))
+
+
+def looks_like(head: bytes) -> bool:
+    """Whether a file begins with records, plain or in a zlib stream, which has no magic number of its own."""
+    if starts_record(head):
+        return True
+    stream = zlib.decompressobj()
+    try:
+        plain = stream.decompress(head, HEADER_BYTES)
+    except zlib.error:
+        return False
+    return starts_record(plain) or (stream.eof and not plain)

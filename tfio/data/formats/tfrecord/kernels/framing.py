@@ -28,7 +28,7 @@ def _after_zeros(size_bytes: int) -> npt.NDArray[np.uint32]:
     zeros = bytes(size_bytes)
     by_bit = np.array([crc32c(zeros, 1 << bit ^ _ONES) ^ _ONES for bit in range(32)], np.uint32)
     bits = np.arange(256, dtype=np.uint32)[:, None] >> np.arange(8, dtype=np.uint32) & 1
-    return np.bitwise_xor.reduce(by_bit.reshape(4, 1, 8) * bits, axis=2).ravel()
+    return np.ravel(np.bitwise_xor.reduce(by_bit.reshape(4, 1, 8) * bits, axis=2))
 
 
 _TABLES = np.concatenate([_after_zeros(size) for size in (4, 8, _SHORT_LANE, _LONG_LANE)])

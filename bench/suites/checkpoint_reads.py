@@ -143,7 +143,7 @@ def warmed(who: str, url: str) -> Callable[[str], dict[str, Any]]:
 def load_seconds(who: str, url: str, size_bytes: int) -> float:
     """Opening and closing are timed too; freeing the tensors is not."""
     load, tensors = warmed(who, url), {}
-    wake_memory()
+    wake_memory(4 * SIZE)  # For the tensors, a copy in the page cache, and buffers.
     seconds = timed(lambda: tensors.update(load(url)))
     assert sum(tensor.nbytes for tensor in tensors.values()) == size_bytes
     return seconds

@@ -89,7 +89,7 @@ def make_tokens(folder: Path) -> None:
 def rate(epoch: Callable[[], Iterable[int]], expected: int) -> float:
     """Samples a second. `epoch` gives the size of each batch."""
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    wake_memory()
+    wake_memory(768 << 20)
     began = time.perf_counter()
     total = sum(epoch())
     seconds = time.perf_counter() - began
@@ -191,14 +191,14 @@ def compare_warm(
     work: str,
     contenders: dict[str, tuple[Any, ...]],
     *,
-    fill: Iterable[str] = ("tfio",),
+    fill: Iterable[tuple[Any, ...]] = (),
     **how: Any,
 ) -> None:
-    """Each contender is a function and its arguments. Those in `fill` first fill their cache."""
+    """Each contender is a function and its arguments. `fill`, or else tfio, first fills the cache."""
     if bench.wants(work):
         with bench.new_cache() as env:
-            for name in fill:
-                call(*contenders[name], env=env)
+            for run in fill or [contenders["tfio"]]:
+                call(*run, env=env)
             runs = {name: lambda run=run: call(*run, env=env) for name, run in contenders.items()}
             bench.compare(work, "samples/s", runs, **how)
 
@@ -210,23 +210,22 @@ def compare_cold(bench: Bench, work: str, contenders: dict[str, tuple[Any, ...]]
 
 
 def run_tars(bench: Bench) -> None:
-    for name, count, size_bytes in (
-        ("photos", PHOTOS, PHOTO_BYTES),
-        ("thumbnails", THUMBNAILS, THUMBNAIL_BYTES),
+    """Workers hide the store's latency and share the parsing, but passing large images back costs more."""
+    for name, count, size_bytes, warm_workers in (
+        ("photos", PHOTOS, PHOTO_BYTES, 0),
+        ("thumbnails", THUMBNAILS, THUMBNAIL_BYTES, 4),
     ):
         url = upload(bench.store, generated(f"tar-{name}", make_tars(count, size_bytes)), f"formats/{name}")
         names = [f"formats/{name}/{shard}.tar" for shard in range(TAR_SHARDS)]
-        contenders = {
-            "tfio": (tfio_epoch, url, "jpg", count, {}),
-            "webdataset": (webdataset_epoch, names, count, 0),
-            "webdataset, 4 workers": (webdataset_epoch, names, count, 4),
-        }
+        ours = (tfio_epoch, f"{url}/*.tar", "jpg", count, {})
+        cold, warm = (
+            {"tfio": ours, f"webdataset, {workers} workers": (webdataset_epoch, names, count, workers)}
+            for workers in (4, warm_workers)
+        )
         work = f"WebDataset shards, {size_bytes // 1000} KB images"
         if name == "photos":
-            compare_cold(
-                bench, f"{work}, cold", {k: contenders[k] for k in ("tfio", "webdataset, 4 workers")}, bar=3
-            )
-        compare_warm(bench, f"{work}, warm", contenders, fill=("tfio", "webdataset, 4 workers"), bar=3)
+            compare_cold(bench, f"{work}, cold", cold, bar=3)
+        compare_warm(bench, f"{work}, warm", warm, fill=cold.values(), bar=3)
 
 
 def run_files(bench: Bench) -> None:
@@ -262,7 +261,7 @@ def run_tables(bench: Bench) -> None:
     ):
         paths = sorted(map(str, folder.glob(f"*.{suffix}")))
         contenders = {"tfio": (tfio_epoch, f"{url}/*.{suffix}", "text", ROWS, {"batch_size": BATCH})}
-        for output in ("arrow", "numpy") if bar else ("arrow",):
+        for output in ("arrow", "numpy") if suffix == "parquet" else ("arrow",):
             contenders[f"datasets, local, {output}"] = (datasets_epoch, builder, paths, output)
         compare_warm(bench, f"{work}, batches of {BATCH}, warm", contenders, bar=bar)
 

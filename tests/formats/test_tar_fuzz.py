@@ -88,7 +88,7 @@ def test_changed_headers_give_the_archives_own_bytes_or_data_loss(monkeypatch, a
             data[start + 148 : start + 156] = b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
 
     def bounded(size_bytes):
-        assert size_bytes <= framed.TASK_BYTES + 2 * len(data)
+        assert size_bytes <= Tar.step_bytes + 2 * len(data)
         return memory(size_bytes)
 
     with monkeypatch.context() as patch:

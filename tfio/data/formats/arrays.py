@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tfio.data.formats.stream import Bytes
 Positions = npt.NDArray[np.int64]
 
 _INLINE_BYTES = 12  # A view holds a value this short itself, and otherwise its first 4 bytes.
+_SHORT_VIEW = struct.Struct("<i12s")
+_LONG_VIEW = struct.Struct("<i4sii")
 _MAX_VIEW_OFFSET = 2**31 - 1
 
 
@@ -49,20 +52,22 @@ def gather(data: Bytes, starts: Positions, ends: Positions) -> pa.Array:
     return spaced.take(numbers(np.arange(1, len(edges), 2)))
 
 
-def views(data: Bytes, starts: Positions, ends: Positions, present: npt.NDArray[np.bool_]) -> pa.Array:
-    """Ranges as a `binary_view` array, which copies nothing. Those that are not `present` must be empty."""
-    sizes = ends - starts
-    places = np.arange(_INLINE_BYTES)
-    heads = data.take(starts[:, None] + places, mode="clip") * (places < sizes[:, None])
-    items = np.empty((len(starts), 4), "<i4")
-    items[:, 0], items[:, 1:] = sizes, heads.view("<i4")
-    long = sizes > _INLINE_BYTES
+def views(data: Bytes, ranges: Sequence[tuple[int, int] | None]) -> pa.Array:
+    """Ranges of `data`, or nulls, as a `binary_view` array, which copies nothing."""
+    memory, short, long = data.data, _SHORT_VIEW.pack, _LONG_VIEW.pack
     # Offsets have 31 bits, so a larger buffer is given several times, from further in.
-    items[long, 2], items[long, 3] = np.divmod(starts[long], _MAX_VIEW_OFFSET)
-    buffers = [data[start:] for start in range(0, len(data), _MAX_VIEW_OFFSET)]
-    validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    buffers = [memory[start:] for start in range(0, len(data), _MAX_VIEW_OFFSET)]
+    items = [
+        short(end - start, memory[start:end].tobytes())
+        if end - start <= _INLINE_BYTES
+        else long(end - start, memory[start : start + 4].tobytes(), *divmod(start, _MAX_VIEW_OFFSET))
+        for start, end in (found or (0, 0) for found in ranges)
+    ]
+    validity = None
+    if None in ranges:
+        validity = pa.py_buffer(np.packbits([found is not None for found in ranges], bitorder="little"))
     return pa.Array.from_buffers(
-        pa.binary_view(), len(starts), [validity, *map(pa.py_buffer, [items, *buffers])]
+        pa.binary_view(), len(ranges), [validity, *map(pa.py_buffer, [b"".join(items), *buffers])]
     )
 
 

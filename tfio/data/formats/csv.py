@@ -140,7 +140,9 @@ class Csv(TypedText):
         marks = self.delimiter or DELIMITERS
         quoting = self._quoting(marks)
         found = split(
-            Window(source, peek_bytes=_HEAD_BYTES), blank=None, unquoted=quoting.outside if quoting else None
+            Window(source, _HEAD_BYTES, ahead=False),
+            blank=None,
+            unquoted=quoting.outside if quoting else None,
         )
         lines = itertools.islice(
             (part[n : n + 1] for part in found for n in range(len(part))), self.skip_rows, None
@@ -182,7 +184,7 @@ class Csv(TypedText):
 
     def _sample(self, source: Source, dialect: Dialect, names: list[str]) -> dict[str, pa.Array] | None:
         """Each column's values at the start of a file, as text. Reading reports the records left out here."""
-        records = next(self._body(Window(source, peek_bytes=self.sample_bytes), dialect), None)
+        records = next(self._body(Window(source, self.sample_bytes, ahead=False), dialect), None)
         if records is None:
             return None
         parse = functools.partial(self._parse, dialect, _strings(names), ".")

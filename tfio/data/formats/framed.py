@@ -22,18 +22,18 @@ class Window:
     """A stretch of a file's content that moves forward, and grows to hold what has not been used."""
 
     def __init__(
-        self, source: Source, offset: int = 0, end: int | None = None, *, peek_bytes: int | None = None
+        self, source: Source, step_bytes: int, offset: int = 0, end: int | None = None, *, ahead: bool = True
     ) -> None:
-        """Only a plain file can start past 0. `peek_bytes` sets short steps, with no read-ahead."""
+        """Only a plain file can start past 0."""
         self.label = source.label
         self.partial = end is not None
         """It ends between two samples, before the file does."""
         self.offset = offset
         self.data: Bytes = np.empty(0, np.uint8)
         self.last = False
-        self._step_bytes = peek_bytes or TASK_BYTES
+        self._step_bytes = step_bytes
         self._end = source.size if end is None else end
-        ahead_bytes = 0 if peek_bytes else AHEAD_BYTES
+        ahead_bytes = AHEAD_BYTES if ahead else 0
         if not offset:
             source.prefetch(0, min(self._end, ahead_bytes))
         self.compression: Compression | None = None if offset else sniff(source.read(0, 10))
@@ -72,6 +72,8 @@ class Chunk(ABC):
 
 
 class Framed(Columnar):
+    step_bytes = TASK_BYTES
+
     @abstractmethod
     def chunks(self, source: Source, window: Window, row: int) -> Iterator[Chunk]:
         """All that the window reaches. It stands at the file's start, or at the sample numbered `row`."""
@@ -89,7 +91,7 @@ class Framed(Columnar):
             return
         row, offset, end = _span(index, start, stop)
         try:
-            for chunk in self.chunks(source, Window(source, offset, end), row):
+            for chunk in self.chunks(source, Window(source, self.step_bytes, offset, end), row):
                 count = len(chunk.offsets)
                 first, last = max(start - row, 0), count if stop is None else min(stop - row, count)
                 if first < last:
@@ -106,7 +108,7 @@ class Framed(Columnar):
         source.prefetch(_span(index, start, None)[1], AHEAD_BYTES)
 
     def scan_index(self, source: Source) -> ShardIndex:
-        window = Window(source)
+        window = Window(source, self.step_bytes)
         count = 0
         rows, offsets = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for chunk in self.chunks(source, window, 0):

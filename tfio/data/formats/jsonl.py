@@ -34,7 +34,7 @@ class JsonLines(TypedText):
         super().__init__(types)
 
     def find_schema(self, source: Source) -> pa.Schema | None:
-        records = next(split(Window(source, peek_bytes=self.sample_bytes)), None)
+        records = next(split(Window(source, self.sample_bytes, ahead=False)), None)
         if records is None:
             return None
         found = self._infer(records)

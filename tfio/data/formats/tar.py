@@ -33,11 +33,13 @@ class Tar(Framed):
     """Gives `__key__` and one `bytes` value per extension, in lower case; null where a sample lacks one."""
 
     name = "tar"
+    pooled = False
+    step_bytes = 2 << 20  # Members are copied out while they are still in the core's cache.
 
     def find_schema(self, source: Source) -> pa.Schema | None:
         """Samples may differ in their fields, so this only catches a choice of which none is there."""
         if chosen := set(self.selection.names or ()) - {KEY}:
-            chunk = next(self.chunks(source, Window(source, peek_bytes=1 << 20), 0), None)
+            chunk = next(self.chunks(source, Window(source, 1 << 20, ahead=False), 0), None)
             if not isinstance(chunk, _Samples):
                 return None
             found = list(map(text_of, chunk.fields(0, len(chunk.offsets))))
@@ -193,9 +195,7 @@ class _Samples(Chunk):
         samples = self._samples[start:stop]
         columns = {KEY: strings(self._keys[start:stop])}
         for field in fields:
-            ranges = [edge for sample in samples for edge in sample.get(field, (0, 0))]
-            starts, ends = np.array(ranges, np.int64).reshape(-1, 2).T
-            columns[text_of(field)] = views(self._data, starts, ends, starts > 0)
+            columns[text_of(field)] = views(self._data, [sample.get(field) for sample in samples])
         return [self._selection.apply(pa.record_batch(columns), self._label)]
 
 

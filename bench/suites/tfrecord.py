@@ -212,7 +212,7 @@ ROWS = {
     "110 KB images": (Case("images", IMAGES, images, 8, 512, batch_size=32), 1.5),
     "512 tokens, gzip": (Case("gzip", TOKENS, tokens, 8, 8192, gzip=True), None),
     "40 long names in varying order": (Case("long-names", LONG_NAMES, reordered, 8, 12_288), None),
-    "20 of 200 sparse features": (Case("sparse", SPARSE, sparse, 8, 12_288), None),
+    "20 of 200 sparse features": (Case("sparse-slots", SPARSE, sparse, 8, 2560), None),
     "10,000 shards of 10 records": (Case("tiny", SCALARS, scalars, 10_000, 10), None),
     "one shard of 512 MiB": (Case("huge", TOKENS, tokens, 1, 380_000), None),
 }

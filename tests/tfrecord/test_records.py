@@ -9,7 +9,6 @@ import pytest
 
 import tfio
 from tests.tfrecord.files import example, flipped, framed, ints, rows
-from tfio.fs.storage import Storage
 
 RECORDS = [b"record %03d" % number for number in range(100)]
 EACH = len(framed(RECORDS[0]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from tfio.crc32c import masked_crc32c
 from tfio.data.formats.base import ShardIndex, Skipped
@@ -62,6 +63,10 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    @property
+    def framed(self) -> memoryview:
+        return self.data[self.bounds[0] : self.bounds[-1]].data
+
     def part(self, start: int, stop: int) -> Chunk:
         return Chunk(self.data, self.bounds[start : stop + 1], self.row + start, self.base, self.origin)
 
@@ -105,30 +110,47 @@ def read_chunks(
     """The records from `start` up to `stop`. Damage counts only once a second fetch has shown it too."""
     row, offset, end = byte_range(start, stop, index)
     refetched_at, confirmed = -1, False
+    first, delivered = start, xxhash.xxh3_64()  # Only records of a compressed file are hashed.
     while stop is None or start < stop:
         for found in _scan(source, row, offset, end, chunk_bytes, chunk_records):
             if isinstance(found, Chunk):
                 after = found.row + len(found) if stop is None else min(found.row + len(found), stop)
                 if after > start:
-                    whole = found.row == start and after - start == len(found)
-                    yield found if whole else found.part(start - found.row, after - found.row)
+                    found = found.part(start - found.row, after - found.row)
+                    if found.origin.compression:
+                        delivered.update(found.framed)
+                    yield found
                     start = after
             elif found.last or found.row >= start:
                 if not confirmed and found.row > refetched_at and source.discard():
                     refetched_at = found.row
                     if not found.origin.compression:
                         row, offset = found.row, found.offset
-                    break
+                        break
+                    # Damage to a compressed stream can repeat a whole record, checksums and all.
+                    if _digest(source, first, start) == delivered.digest():
+                        break
+                    problem = f"{found.problem}; a second fetch shows that earlier records were wrong too"
+                    found = _Damage(found.row, found.offset, found.origin, problem)
                 confirmed = True  # The stored file is damaged, so more fetches would not help.
                 error = DataLossError(f"{found.origin.place(found.row, found.offset)}: {found.problem}")
                 if not skip_errors:
                     raise error
                 yield Skipped(None if found.last else 1, error)
+                if found.last:
+                    return
                 start += 1
             if start == stop:
                 return
         else:
             return
+
+
+def _digest(source: Source, start: int, stop: int) -> bytes:
+    digest = xxhash.xxh3_64()
+    for found in read_chunks(source, start=start, stop=stop, skip_errors=True):
+        digest.update(found.framed if isinstance(found, Chunk) else b"damaged")
+    return digest.digest()
 
 
 def join_files(sources: Sequence[Source], most_records: int) -> tuple[Chunk, list[int]] | None:

@@ -2,77 +2,90 @@
 
 from __future__ import annotations
 
+import functools
+import struct
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_Field = descriptor_pb2.FieldDescriptorProto
-# Each message's fields, numbered from 1; a star marks a repeated one. Maps are spelt as the lists of entries
-# that they are on the wire, which keeps their order. An Example is a SequenceExample without lists.
-_MESSAGES: dict[str, dict[str, Any]] = {
-    "BytesList": {"*value": _Field.TYPE_BYTES},
-    "FloatList": {"*value": _Field.TYPE_FLOAT},
-    "Int64List": {"*value": _Field.TYPE_INT64},
-    "Feature": {"bytes_list": "BytesList", "float_list": "FloatList", "int64_list": "Int64List"},
-    "Entry": {"key": _Field.TYPE_BYTES, "value": "Feature"},
-    "Features": {"*entry": "Entry"},
-    "FeatureList": {"*step": "Feature"},
-    "ListEntry": {"key": _Field.TYPE_BYTES, "value": "FeatureList"},
-    "FeatureLists": {"*entry": "ListEntry"},
-    "Example": {"features": "Features", "lists": "FeatureLists"},
-}
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here on, rounding gives infinity.
+_NUMPY_NUMBERS = (np.integer, np.float32, np.float64)
+_pack_float = struct.Struct("<f").pack
 
 
-def _classes() -> tuple[Any, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for number, (spelling, kind) in enumerate(fields.items(), 1):
-            label = _Field.LABEL_REPEATED if spelling.startswith("*") else _Field.LABEL_OPTIONAL
-            typed = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
-            message.field.add(name=spelling.lstrip("*"), number=number, label=label, **typed)
+def _feature_class() -> Any:
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="feature.proto", syntax="proto3")
+    feature = file.message_type.add(name="Feature")
+    kinds = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
+    for number, (name, kind) in enumerate(kinds.items(), 1):
+        values = file.message_type.add(name=f"{name}_values")
+        values.field.add(name="value", number=1, label=field.LABEL_REPEATED, type=kind)
+        feature.field.add(name=f"{name}_list", number=number, type_name=values.name)
     pool = descriptor_pool.DescriptorPool()  # The default pool is shared with TensorFlow.
     pool.Add(file)
-    example, entry = (
-        message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in ("Example", "Entry")
-    )
-    return example, entry
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Feature"))
 
 
-_Example, _Entry = _classes()
-_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here on, rounding gives infinity.
+_Feature = _feature_class()
 
 
 def encode_example(
     features: Mapping[Any, Any], sequences: Mapping[Any, Iterable[Any]] | None = None
 ) -> bytes:
-    """An Example or, given `sequences` with one value for each step, a SequenceExample."""
-    example = _Example()
-    add = example.features.entry.add
+    """An Example or, given `sequences` with one value for each step, a SequenceExample. Names keep their order."""
+    entries: list[bytes] = []
+    lists: list[bytes] = []
     name = None
     try:
         for name, value in features.items():
-            _fill(add(key=_key(name)).value, value)
-        for name, values in (sequences or {}).items():
-            if isinstance(values, str | bytes):
+            # Single numbers are the commonest values, and protobuf's objects cost several times as much.
+            if isinstance(value, _NUMPY_NUMBERS):
+                value = value.item()
+            if type(value) is int and 0 <= value < 1 << 63:
+                number = _varint(value)
+                entries += _before_number(name, 3, len(number)), number
+            elif type(value) is float and abs(value) < _FLOAT32_LIMIT:
+                entries += _before_number(name, 2, 4), _pack_float(value)
+            else:
+                entries.append(_entry(name, _feature(value)))
+        for name, steps in (sequences or {}).items():
+            if isinstance(steps, str | bytes):
                 raise TypeError("a sequence is a list of steps, not a string")
-            steps = example.lists.entry.add(key=_key(name)).value
-            steps.SetInParent()
-            for value in values:
-                _fill(steps.step.add(), value)
+            lists.append(_entry(name, b"".join(_field(1, _feature(step)) for step in steps)))
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"feature {name!r}: {error}") from None
-    return example.SerializeToString()  # type: ignore[no-any-return]
+    return _field(1, b"".join(entries)) + (_field(2, b"".join(lists)) if lists else b"")
 
 
 def encode_value(value: Any) -> bytes:
     """The part of a map entry that holds a Feature."""
-    entry = _Entry()
-    _fill(entry.value, value)
-    return entry.SerializeToString()  # type: ignore[no-any-return]
+    return _field(2, _feature(value))
+
+
+def _varint(value: int) -> bytes:
+    spread = size = 0
+    while value > 127:
+        spread |= (value & 127 | 128) << 8 * size
+        value >>= 7
+        size += 1
+    return (spread | value << 8 * size).to_bytes(size + 1, "little")
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return b"%c%b%b" % (number << 3 | 2, _varint(len(content)), content)
+
+
+def _entry(name: object, value: bytes) -> bytes:
+    return _field(1, _field(1, _key(name)) + _field(2, value))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _before_number(name: object, list_number: int, size_bytes: int) -> bytes:
+    return _entry(name, _field(list_number, _field(1, bytes(size_bytes))))[:-size_bytes]
 
 
 def _key(name: object) -> bytes:
@@ -83,19 +96,16 @@ def _key(name: object) -> bytes:
     raise TypeError(f"a name is a string, not {type(name).__name__}")
 
 
-def _fill(feature: Any, value: Any) -> None:
-    if type(value) is int:
-        feature.int64_list.value.append(value)
-    elif type(value) is float and abs(value) < _FLOAT32_LIMIT:
-        feature.float_list.value.append(value)
-    elif isinstance(value, str | bytes | bytearray | memoryview):
-        feature.bytes_list.value.append(_string(value))
-    elif value is None or (isinstance(value, list | tuple) and not value):
-        feature.SetInParent()  # Nothing tells its kind, and a Feature without one counts as missing.
-    else:
-        kind, values = _typed(value)
-        getattr(feature, kind).SetInParent()
-        getattr(feature, kind).value.extend(values)
+def _feature(value: Any) -> bytes:
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return _field(1, _field(1, _string(value)))
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return b""  # Nothing tells its kind, and a Feature without one counts as missing.
+    kind, values = _typed(value)
+    feature = _Feature()
+    getattr(feature, kind).SetInParent()
+    getattr(feature, kind).value.extend(values)
+    return bytes(feature.SerializeToString())
 
 
 def _typed(value: Any) -> tuple[str, list[Any]]:

@@ -69,7 +69,7 @@ class Case:
 
 
 IMAGES = Case("images", 4096, 64)
-TOKENS = Case("tokens", 32_768, 64)
+TOKENS = Case("tokens", 32_768, 256)
 FIRST = Case("first", 4, 2)  # Read before timing, so that imports and connecting are left out.
 CASES = {"110 KB images": IMAGES, f"{LENGTH:,} tokens": TOKENS}
 
@@ -86,6 +86,12 @@ def python_of(who: str) -> str | Path:
         next(folder.glob("lib/*/site-packages")).joinpath("shared.pth").write_text(shared)
         ready.touch()
     return python
+
+
+def prepare() -> None:
+    """Makes the peers' environments, which takes the network."""
+    for who in PEERS:
+        python_of(who)
 
 
 def import_mosaic() -> Any:
@@ -178,7 +184,11 @@ def loader_of(who: str, case: Case, url: str, cache: Path, workers: int) -> Iter
         return litdata.StreamingDataLoader(dataset, batch_size=case.batch_size, **keep)
     streaming = import_mosaic()
     dataset = streaming.StreamingDataset(
-        remote=url, local=str(cache), shuffle=True, batch_size=case.batch_size, predownload=case.count
+        remote=url,
+        local=str(cache),
+        shuffle=True,
+        batch_size=case.batch_size,
+        predownload=None if workers else case.count,
     )
     return streaming.StreamingDataLoader(dataset, batch_size=case.batch_size, **keep)
 
@@ -197,9 +207,12 @@ def two_epochs(who: str, case: Case, url: str, workers: int) -> tuple[float, flo
     """A cold one, making the loader included, and a warm one."""
     with scratch() as cache:
         loader = functools.cache(lambda: loader_of(who, case, url, cache, workers))
-        if case != FIRST:
-            wake_memory()
-        return rate(case, loader), rate(case, loader)
+        rates = []
+        for _ in range(2):
+            if case != FIRST:
+                wake_memory()
+            rates.append(rate(case, loader))
+        return rates[0], rates[1]
 
 
 def epochs(

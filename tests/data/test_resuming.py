@@ -201,3 +201,26 @@ def test_what_is_no_state_or_too_new_is_refused(tmp_path):
             data.load_state_dict(state)
     data.load_state_dict({**saved(data), "epoch": np.int64(3)})
     assert data.epoch == 3
+
+
+STORED = """{"version": 1, "files": {"count": 3, "bytes": 404, "digest": "d061f0716fedebde95034b2a203e4056"},
+"order": {"shuffle": true, "seed": 0, "partitions": %s, "shuffle_buffer": 600, "shuffle_shards": 2},
+"epoch": 0, "position": %s}"""
+STREAMED = """{"world_size": 1, "batch_size": 3, "remainder": "exact", "batches_per_epoch": null, "rank": 0,
+"steps": 3, "lanes": [[1, [[0, 4], [0, 3]], 2]], "last_lane": 0, "leftover_steps": 0}"""
+COUNTED = '{"samples": 9, "lanes": 1, "expansion": 3}'
+
+
+@pytest.mark.parametrize(
+    ("stored", "rest"),
+    [
+        (STORED % ("null", STREAMED), [12, 10, 8, 4, 13, 16, 17, 11, 15]),
+        (STORED % (2, COUNTED), [8, 17, 9, 1, 10, 2, 11, 16, 4]),
+    ],
+    ids=["streamed", "counted"],
+)
+def test_a_stored_state_of_version_1_goes_on_as_it_did(tmp_path, stored, rest):
+    state = json.loads(stored)
+    data = dataset(shards.write(tmp_path, [5, 7, 6]), batch_size=3, **state["order"])
+    data.load_state_dict(state)
+    assert flat(data) == rest

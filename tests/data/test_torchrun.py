@@ -9,9 +9,9 @@ import tfio
 from tests.data import jobs, shards
 
 
-def test_a_job_of_two_ranks_is_killed_and_resumed(store, tmp_path, monkeypatch):
+def test_a_job_of_two_ranks_is_killed_and_resumed(tmp_path, monkeypatch):
     pytest.importorskip("torch")
-    url = shards.upload(store, shards.write(tmp_path / "data", [30, 3, 1, 23], "tfrecord"))
+    url = shards.write(tmp_path / "data", [30, 3, 1, 23], "tfrecord")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
     def launch(die_at):
@@ -21,7 +21,14 @@ def test_a_job_of_two_ranks_is_killed_and_resumed(store, tmp_path, monkeypatch):
                 f"--master-port={free.getsockname()[1]}",
                 "--local-addr=127.0.0.1",
             ]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+        torchrun = [
+            *(jobs.without_network() or ()),
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            *meeting,
+        ]
         status, output = jobs.run(*torchrun, "-m", "tests.data.jobs", "train", url, tmp_path, die_at)
         assert (status != 0) == bool(die_at) and "Signal 9" * bool(die_at) in output, output
         return [json.loads((tmp_path / f"notes-{die_at}-{rank}").read_text()) for rank in range(2)]

@@ -1,6 +1,7 @@
 """What samples and batches hold, for each kind of column, with and without `map`."""
 
 import datetime
+import pickle
 import threading
 
 import numpy as np
@@ -188,3 +189,22 @@ def test_an_error_in_map_names_the_sample(tmp_path, threads):
         next(samples)
     with pytest.raises(TypeError, match="returned None"):
         list(dataset(tmp_path, on_error="skip").map(lambda sample: None, threads=threads))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("batch_size", [None, 7])
+def test_large_values_are_bytes_wherever_they_were_kept(tmp_path, shuffle, batch_size):
+    def content(number):
+        return bytes([number]) * (20_000 if number < 40 or number % 2 else 3)
+
+    for shard in range(3):
+        with tfio.RecordWriter(tmp_path / f"{shard}.tfrecord") as writer:
+            for number in range(20 * shard, 20 * shard + 20):
+                writer.write({"id": number, "image": content(number)})
+    features = {**shards.FEATURES, "image": tfio.FixedLen([], "bytes")}
+    data = dataset(tmp_path, features=features, shuffle=shuffle, batch_size=batch_size)
+    steps = pickle.loads(pickle.dumps(list(data._begin(0, None, 0).steps())))
+    for elements in (list(data), [step.block.batch(step.start, step.stop) for step in steps]):
+        images = [e["image"] if isinstance(e["image"], list) else [e["image"]] for e in elements]
+        assert {type(image) for some in images for image in some} == {bytes}
+        assert [image for some in images for image in some] == [content(number) for number in flat(elements)]

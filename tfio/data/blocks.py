@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,11 +23,19 @@ Mapper = Callable[[Callable[[str], Column], Iterable[str]], Iterable[Column]]
 class Block:
     """Rows that are never changed once the block is handed on."""
 
-    __slots__ = ("columns", "has_holes", "ids", "is_plain", "sparse")
+    __slots__ = ("buffered", "columns", "has_holes", "ids", "is_plain", "sparse")
 
     def __init__(
-        self, data: dict[str, Column], ids: Numbers, *, sparse: bool, has_holes: bool = False
+        self,
+        data: dict[str, Column],
+        ids: Numbers,
+        *,
+        sparse: bool,
+        has_holes: bool = False,
+        buffered: frozenset[str] = frozenset(),
     ) -> None:
+        self.buffered = buffered
+        """The columns that may hold Arrow buffers in place of `bytes`."""
         self.columns = data
         self.ids = ids
         """Inverted, and so negative, for a hole: a damaged sample that keeps its place."""
@@ -38,12 +47,14 @@ class Block:
     @classmethod
     def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool) -> Block:
         """The ids count from 0."""
-        data = {
-            name: columns.from_arrow(array)
-            for name, array in zip(batch.schema.names, batch.columns, strict=True)
-            if not sparse or array.null_count < len(array)
-        }
-        return cls(data, np.arange(batch.num_rows), sparse=sparse)
+        data: dict[str, Column] = {}
+        buffered: frozenset[str] = frozenset()
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if isinstance(array, pa.BinaryViewArray) and (buffers := columns.as_buffers(array)) is not None:
+                data[name], buffered = buffers, buffered | {name}
+            elif not sparse or array.null_count < len(array):
+                data[name] = columns.from_arrow(array)
+        return cls(data, np.arange(batch.num_rows), sparse=sparse, buffered=buffered)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -66,11 +77,14 @@ class Block:
         if self.is_plain:
             return {name: column[rows] for name, column in self.columns.items()}
         parts = ((name, column[rows]) for name, column in self.columns.items())
-        return {
+        batch = {
             name: columns.as_batch(part)
             for name, part in parts
             if not (self.sparse and columns.is_blank(part))
         }
+        for name in self.buffered & batch.keys():
+            batch[name] = list(map(_as_bytes, batch[name]))
+        return batch
 
     def sample(self, row: int) -> Sample:
         sample = {
@@ -79,13 +93,65 @@ class Block:
             else columns.as_sample(column, row)
             for name, column in self.columns.items()
         }
+        for name in self.buffered:
+            sample[name] = _as_bytes(sample[name])
         return {name: value for name, value in sample.items() if value is not None} if self.sparse else sample
 
     def _like(self, data: dict[str, Column], ids: Numbers) -> Block:
-        return Block(data, ids, sparse=self.sparse, has_holes=self.has_holes)
+        return Block(data, ids, sparse=self.sparse, has_holes=self.has_holes, buffered=self.buffered)
 
 
 NO_ROWS = Block({}, np.arange(0), sparse=False)
+
+
+class TextBlock(Block):
+    """Leaves bytes and text in Arrow until a batch needs them: objects made then stay in the CPU's cache.
+
+    For batches in order. All but slicing and batching converts the rows, so slice first.
+    """
+
+    __slots__ = ("_columns",)
+
+    def __init__(self, data: dict[str, Column], ids: Numbers, *, sparse: bool) -> None:
+        self._columns = data
+        self.ids, self.sparse, self.has_holes, self.is_plain = ids, sparse, False, False
+        self.buffered = frozenset()
+
+    @classmethod
+    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool) -> Block:
+        arrays = batch.columns
+        texts = [columns.is_text(array.type) and not array.null_count for array in arrays]
+        if not any(texts):
+            return Block.from_arrow(batch, sparse=sparse)
+        data = {
+            name: array if is_text else columns.from_arrow(array)
+            for name, array, is_text in zip(batch.schema.names, arrays, texts, strict=True)
+        }
+        return cls(data, np.arange(batch.num_rows), sparse=sparse)
+
+    @property
+    def columns(self) -> dict[str, Column]:  # type: ignore[override]
+        for name, column in self._columns.items():
+            if isinstance(column, pa.Array):
+                self._columns[name] = columns.from_arrow(column)
+        return self._columns
+
+    def __getitem__(self, rows: slice) -> Block:
+        data = {name: column[rows] for name, column in self._columns.items()}
+        return TextBlock(data, self.ids[rows], sparse=self.sparse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Block, sparse=self.sparse), (self.columns, self.ids)
+
+    def batch(self, start: int, stop: int) -> Batch:
+        batch = {}
+        for name, column in self._columns.items():
+            part = column[start:stop]
+            if isinstance(part, pa.Array):
+                batch[name] = part.to_pylist()
+            elif not (self.sparse and columns.is_blank(part)):
+                batch[name] = columns.as_batch(part)
+        return batch
 
 
 class ColumnTypeError(ValueError):
@@ -127,7 +193,12 @@ def join(blocks: Sequence[Block], places: Numbers | None = None, run: Mapper = m
         ids,
         sparse=blocks[0].sparse,
         has_holes=any(block.has_holes for block in blocks),
+        buffered=frozenset().union(*(block.buffered for block in blocks)),
     )
+
+
+def _as_bytes(value: Any) -> Any:
+    return value.to_pybytes() if type(value) is pa.Buffer else value
 
 
 def row_bytes(batch: pa.RecordBatch) -> Numbers:

@@ -19,6 +19,7 @@ Array = npt.NDArray[Any]
 Numbers = npt.NDArray[np.int64]
 
 _OBJECT_BYTES = 48  # What Python adds to the content of a bytes or str object.
+_LARGE_VALUE_BYTES = 1024
 _LONG_ROW = 96  # From this many values a row, copying row by row beats indexing each value.
 
 
@@ -83,6 +84,21 @@ def from_arrow(array: pa.Array) -> Column:
     return Nullable(column, _validity(array)) if array.null_count else column
 
 
+def as_buffers(array: pa.Array) -> Array | None:
+    """Large values as buffers that point into what was read, if they are most of it.
+
+    A shuffle then holds the blocks that were read. A window of `bytes` would be faulted in page by page.
+    """
+    if not types.is_binary_view(array.type) or array.null_count or not len(array):
+        return None
+    views, data = _views(array), array.buffers()[2:]
+    size_bytes = int(views[:, 0].sum())
+    if views[:, 0].min() < _LARGE_VALUE_BYTES or 4 * size_bytes < 3 * sum(buffer.size for buffer in data):
+        return None
+    buffers = (data[number].slice(offset, size) for size, _, number, offset in views.tolist())
+    return np.fromiter(buffers, object, len(array))
+
+
 def row_bytes(array: pa.Array) -> Numbers | int:
     """About how much memory each row takes once converted. It depends on that row alone."""
     kind = array.type
@@ -103,13 +119,9 @@ def row_bytes(array: pa.Array) -> Numbers | int:
     if types.is_struct(kind):
         return sum(map(row_bytes, array.flatten()), 4 * _OBJECT_BYTES)
     if types.is_binary_view(kind) or types.is_string_view(kind):
-        # A view is four numbers, of which the first is the length.
-        views = np.frombuffer(
-            array.buffers()[1] or b"", np.int32, 4 * len(array), 16 * array.offset * bool(len(array))
-        )
-        sizes = views[::4].astype(np.int64) + _OBJECT_BYTES
+        sizes = _views(array)[:, 0].astype(np.int64) + _OBJECT_BYTES
         return sizes * _validity(array) if array.null_count else sizes
-    if _is_text(kind):
+    if is_text(kind):
         sizes = np.diff(_offsets(array)) + _OBJECT_BYTES
         return sizes * _validity(array) if array.null_count else sizes
     if types.is_fixed_size_binary(kind):
@@ -244,7 +256,7 @@ def _number_type(type_id: int, kind: pa.DataType) -> np.dtype[Any] | None:
     return _NUMBER_TYPES[type_id]
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return kind in _text_types()
 
 
@@ -260,6 +272,13 @@ def _view(array: pa.Array, dtype: np.dtype[Any], count: int) -> Array:
     view = np.frombuffer(array.buffers()[1], dtype, count, array.offset * dtype.itemsize)
     flags = view.flags
     return view if flags.writeable and flags.aligned else view.copy()
+
+
+def _views(array: pa.Array) -> Array:
+    """For each value, its length, its first bytes, and unless it is tiny its buffer's number and offset."""
+    if not len(array):
+        return np.zeros((0, 4), np.int32)
+    return np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset).reshape(-1, 4)
 
 
 def _offsets(array: pa.Array) -> Numbers:

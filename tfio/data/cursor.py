@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tfio.data.blocks import ROW_BITS, Block, row_bytes
+from tfio.data.blocks import ROW_BITS, Block, TextBlock, row_bytes
 from tfio.data.columns import Numbers
 from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
 from tfio.data.reading import Reading
@@ -149,7 +149,9 @@ class Cursor:
                 group, group_bytes = [], 0
             try:
                 for task in self._tasks(number, source, index):
-                    yield _Job(self._crew.submit(functools.partial(self._decode, number, task)), number)
+                    self._crew.check()
+                    decode = functools.partial(self._decode, number, task)
+                    yield _Job(self._crew.submit(decode) if self._reading.format.pooled else decode(), number)
             except Exception as error:
                 self._crew.check()
                 yield _Job([_Decoded(error, [(number, 0)])], number)
@@ -291,7 +293,8 @@ class Cursor:
         return decoded
 
     def _decoded(self, batch: pa.RecordBatch, runs: list[tuple[int, int]]) -> _Decoded:
-        block = Block.from_arrow(batch, sparse=self._reading.format.sparse)
+        kind = TextBlock if self._reading.late_text else Block
+        block = kind.from_arrow(batch, sparse=self._reading.format.sparse)
         return _Decoded(block, runs, row_bytes(batch) if self._weigh else None)
 
     def _collect(self, job: _Job) -> Iterator[Part]:

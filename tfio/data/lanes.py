@@ -115,7 +115,7 @@ class Lane:
                 yield Step(block, used - size, used, number, locate, used)
                 continue
             # A copy, so that the block's memory is free while the next is awaited.
-            pieces = [block.take(np.arange(used, rows))] if used < rows else []
+            pieces = [block[used:].take(np.arange(rows - used))] if used < rows else []
             missing = size - (rows - used)
             while missing:
                 block = NO_ROWS

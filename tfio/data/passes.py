@@ -20,6 +20,7 @@ from tfio.data.streams import Position
 from tfio.data.threads import decoders
 
 _SPARE_FILES = 8
+_FEW_FILES = 256
 
 
 def identity(files: Files, options: Options) -> State:
@@ -94,16 +95,28 @@ def shared_counts(files: Files, rank: Rank) -> list[int]:
     if rank.connected:
         # Collective even if this rank knows the counts, since another may not.
         mine = slice(*(len(entries) * number // rank.world_size for number in (rank.number, rank.number + 1)))
+        known = files.counts
         parts = rank.gather(
-            lambda: files.counts[mine] if files.counts else files.reading.counts(entries[mine])
+            lambda: (known[mine] if known else files.reading.counts(entries[mine]), bool(known))
         )
-        files.counts = [count for part in parts for count in part]
+        files.counts = [count for part, _ in parts for count in part]
+        if len(entries) <= _FEW_FILES and not all(knew for _, knew in parts):
+            _share_indexes(files, rank, mine)
     elif files.counts is None:
         # Ranks on one host share what is remembered, so each begins at another place.
         first = len(entries) * rank.number // rank.world_size
         counts = files.reading.counts(entries[first:] + entries[:first])
         files.counts = counts[len(entries) - first :] + counts[: len(entries) - first]
     return files.counts
+
+
+def _share_indexes(files: Files, rank: Rank, mine: slice) -> None:
+    """With few files, ranks start reading midway through those that others have scanned."""
+    indexes = files.reading.indexes
+    parts = rank.gather(lambda: [indexes.known(entry) for entry in files.entries[mine]])
+    for entry, index in zip(files.entries, (index for part in parts for index in part), strict=True):
+        if index is not None and index.offsets is not None:
+            indexes.put(entry, index)
 
 
 class DatasetPass(Pass):
@@ -122,7 +135,8 @@ class DatasetPass(Pass):
         skips: Skips,
     ) -> None:
         self.epoch = epoch
-        self.reading = reading
+        plain_batches = options.batch_size and not (options.shuffle or options.partitions or stages)
+        self.reading = reading = replace(reading, late_text=bool(plain_batches))
         self.entries = files.entries
         self.skips = skips
         self._options = options

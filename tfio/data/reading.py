@@ -39,6 +39,8 @@ class Reading:
     cached: bool = False
     """Some of the files go through the cache."""
     scan: Scan | None = None
+    late_text: bool = False
+    """Blocks will only be cut into batches, in order."""
     damaged: dict[str, str] = field(default_factory=dict)
     """By URL, why a file was counted as empty. No pass opens such a file, so none would report it."""
 

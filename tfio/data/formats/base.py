@@ -47,6 +47,8 @@ class Format(ABC):
     """
 
     name: str
+    pooled: bool = True
+    """Whether its tasks gain from other threads; false if they hold the GIL throughout."""
     fixed_index: ShardIndex | None = None
     """The index of every file, if it is the same for all and so needs no look at them."""
 

@@ -238,7 +238,14 @@ def _writes(bench: Bench, inputs: Path) -> None:
     )
     peers, requests = ["s3fs", "s3fs, pool of 64"], []
     contenders = _with_count(bench, peers, requests, download_tree)
-    bench.compare("cp -r of 2,000 files of 100 KB, down", "s", contenders, better="lower", bar=1)
+    bench.compare(
+        "cp -r of 2,000 files of 100 KB, down",
+        "s",
+        contenders,
+        better="lower",
+        bar=1,
+        note="tfio syncs each file to disk; s3fs does not",
+    )
     _limit(bench, "cp -r of 2,000 files: requests besides the listing", "requests", requests, FILES)
     contenders = _each(bench, peers[1:], upload_tree, inputs / "tree")
     bench.compare("fsspec put of 2,000 files of 100 KB", "s", contenders, better="lower")

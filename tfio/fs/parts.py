@@ -12,7 +12,7 @@ from tfio.config import FetchSettings
 from tfio.fs.backends.upload import Upload
 from tfio.fs.entry import redact
 from tfio.fs.retry import retrying
-from tfio.fs.workers import PARTS, Workers
+from tfio.fs.workers import PARTS, Workers, result_of
 from tfio_cache.process import finish_at_exit, reset_after_fork
 
 log = logging.getLogger("tfio.fs")
@@ -131,7 +131,7 @@ class PartStream:
             return UNFINISHED.discard(self._upload)
         self._send(rest, None)
         for future, _ in self._sending:
-            future.result()
+            result_of(future)
         self._sending, self._buffer = [], bytearray()
         retrying(self._upload.commit)
         UNFINISHED.discard(self._upload)
@@ -147,7 +147,7 @@ class PartStream:
             for future in underway:  # A store may keep a part that arrives after the abort.
                 future.add_done_callback(lambda sent: sent.exception() or UNFINISHED.abort(upload))
             if patient:
-                aborted.result()
+                result_of(aborted)
 
     def _send(self, data: memoryview, buffer: bytearray | None) -> None:
         upload, index, size = self._upload, self._index, len(data)

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from tfio_cache.process import reset_after_fork
@@ -15,6 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _IDLE_SECONDS = 10.0
+_SPELL_SECONDS = 0.1
 _here = threading.local()
 
 
@@ -41,8 +43,10 @@ class Workers:
                 try:
                     threading.Thread(target=self._work, name=self._name, daemon=True).start()
                     self._threads += 1
-                except RuntimeError:  # The interpreter is exiting.
-                    inline = True
+                except RuntimeError as error:
+                    if isinstance(error.__context__, KeyboardInterrupt):  # It broke a lock within `start`.
+                        raise error.__context__ from None
+                    inline = True  # The interpreter is exiting.
             if not inline:
                 self._unfinished += 1
                 self._jobs.put((future, job))
@@ -60,10 +64,10 @@ class Workers:
         try:
             for item in items:
                 if len(futures) >= 4 * most_threads:
-                    yield futures.popleft().result()
+                    yield result_of(futures.popleft())
                 futures.append(self.submit(lambda item=item: function(item), most_threads))  # type: ignore[misc]
             while futures:
-                yield futures.popleft().result()
+                yield result_of(futures.popleft())
         except Exception:
             for future in [future for future in futures if not future.cancel()]:
                 future.exception()
@@ -85,6 +89,14 @@ class Workers:
             else:
                 with self._lock:
                     self._unfinished -= 1
+
+
+def result_of(future: Future[R]) -> R:
+    """Waits in spells, since a Ctrl-C that comes just as a wait begins is noticed only when it ends."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_SPELL_SECONDS)
+    return future.result()
 
 
 def _run(future: Future[R], job: Callable[[], R]) -> None:

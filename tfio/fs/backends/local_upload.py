@@ -36,6 +36,13 @@ def make_folders(path: str) -> None:
         sync_folder(above)
 
 
+def _stat(path: str, *, follow: bool) -> os.stat_result | None:
+    try:
+        return os.stat(path, follow_symlinks=follow)
+    except FileNotFoundError:
+        return None
+
+
 class LocalUpload(Upload):
     """Writes in the target's folder, to a file with no name where the system allows: a kill leaves nothing.
 
@@ -48,25 +55,21 @@ class LocalUpload(Upload):
 
     def __init__(self, url: str, exclusive: bool) -> None:
         super().__init__(url, exclusive)
-        if exclusive and os.path.lexists(url):
+        old = _stat(url, follow=False)
+        if exclusive and old is not None:
             raise os_error(errno.EEXIST, url)
-        try:
-            old = os.stat(url)
-        except FileNotFoundError:
-            old = None
+        linked = old is not None and stat.S_ISLNK(old.st_mode)
+        old = _stat(url, follow=True) if linked else old
         # A device, a pipe or an open descriptor cannot be replaced.
         self._in_place = old is not None and (not stat.S_ISREG(old.st_mode) or url.startswith(_DESCRIPTORS))
-        self._target = os.path.realpath(url) if os.path.islink(url) else url
+        self._target = os.path.realpath(url) if linked else url
         self._folder = os.path.dirname(self._target)
         self._unfinished = os.path.join(self._folder, self.unfinished_name)
         self._named = False
         if self._in_place:
             self.file = io.FileIO(url, "w")
             return
-        if old is None:
-            if not os.path.lexists(self._folder):
-                make_folders(self._folder)
-        elif not os.access(url, os.W_OK):
+        if old is not None and not os.access(url, os.W_OK):
             raise os_error(errno.EACCES, url)
         try:
             self.file = io.FileIO(self._create(0o600 if old else 0o666), "r+")
@@ -79,9 +82,12 @@ class LocalUpload(Upload):
                 os.fchmod(self.file.fileno(), old.st_mode & 0o777)
 
     def _create(self, permissions: int) -> int:
-        if _UNNAMED:
-            with suppress(OSError):
-                return os.open(self._folder, os.O_RDWR | _UNNAMED, permissions)
+        for last_try in (False, True):
+            if _UNNAMED:
+                with suppress(OSError):
+                    return os.open(self._folder, os.O_RDWR | _UNNAMED, permissions)
+            if not last_try:
+                make_folders(self._folder)
         self._named = True
         return os.open(self._unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL, permissions)
 

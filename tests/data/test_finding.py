@@ -71,7 +71,7 @@ def test_absurd_ranges_and_empty_lists_are_refused():
 
 def test_many_names_take_one_listing(store):
     urls = [store.put(f"b/d/{number:03d}.x", b"x") for number in range(50)]
-    for given in (urls, "s3://b/d/{000..049}.x", "s3://b/d/*.x"):
+    for given in (urls, "s3://b/d/{000..049}.x", "s3://b/d/*.x", "s3://b/d"):
         store.counts.clear()
         assert [entry.url for entry in find_shards(Storage(), given)] == urls
         assert store.counts["requests"] == 1

@@ -118,6 +118,11 @@ def _matches(storage: Storage, name: str) -> list[Entry]:
             # That a name is a folder is not remembered, but what a pattern matched is: so this works offline.
             with suppress(PermissionError, FileNotFoundError):
                 return _matches(storage, name.rstrip("/") + "/**")
+        elif not is_http and "." not in name.rpartition("/")[2]:
+            # Most likely a folder. Making sure first would take two more round trips in every epoch.
+            with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+                if files := _below(storage, name):
+                    return files
         return _files_of(storage, storage.stat(name))
     root = name[: name.rfind("/", 0, magic.start()) + 1]
     wants_hidden = re.search(r"/[._]", name[len(root) - 1 :]) is not None
@@ -128,7 +133,7 @@ def _matches(storage: Storage, name: str) -> list[Entry]:
     ]
     files = [entry for entry in found if not entry.is_dir]
     if not files:
-        files = [entry for folder in found for entry in _below(storage, folder)]
+        files = [entry for folder in found for entry in _below(storage, folder.url)]
     if files:
         return files
     try:
@@ -138,15 +143,15 @@ def _matches(storage: Storage, name: str) -> list[Entry]:
 
 
 def _files_of(storage: Storage, entry: Entry) -> list[Entry]:
-    files = _below(storage, entry) if entry.is_dir else [entry]
+    files = _below(storage, entry.url) if entry.is_dir else [entry]
     if not files:
         raise FileNotFoundError(errno.ENOENT, "The folder holds no data files", entry.label)
     return files
 
 
-def _below(storage: Storage, folder: Entry) -> list[Entry]:
-    skip = len(folder.url.rstrip("/")) + 1
-    entries = storage.listing(folder.url, recursive=True, remembered=True)
+def _below(storage: Storage, folder: str) -> list[Entry]:
+    skip = len(folder.rstrip("/")) + 1
+    entries = storage.listing(folder, recursive=True, remembered=True)
     return [entry for entry in entries if not entry.is_dir and _is_data(entry.url[skip:])]
 
 

@@ -35,7 +35,7 @@ _Feature = _feature_class()
 def encode_example(
     features: Mapping[Any, Any], sequences: Mapping[Any, Iterable[Any]] | None = None
 ) -> bytes:
-    """An Example or, given `sequences` with one value for each step, a SequenceExample. Names keep their order."""
+    """An Example or, given `sequences` with one value for each step, a SequenceExample."""
     entries: list[bytes] = []
     lists: list[bytes] = []
     name = None

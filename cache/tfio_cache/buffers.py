@@ -39,6 +39,15 @@ def allocate(size_bytes: int, *, reusable: bool) -> memoryview:
     return memoryview(exporter).cast("B")
 
 
+def copy(target: memoryview, source: memoryview) -> None:
+    """A long copy lets other threads run. Both views are writable, and equally long."""
+    if len(target) < _LEAST_MAPPED_BYTES:
+        target[:] = source
+    else:
+        first_bytes = ctypes.c_char.from_buffer(target), ctypes.c_char.from_buffer(source)
+        ctypes.memmove(*map(ctypes.byref, first_bytes), min(len(target), len(source)))
+
+
 def release_idle() -> None:
     """The pool never holds more than was once in use; this gives that back to the system."""
     for size_bytes, pool in list(_idle.items()):

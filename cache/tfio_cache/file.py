@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from tfio_cache.blockfile import BlockFile
+from tfio_cache.buffers import copy
 from tfio_cache.crew import CREW
 from tfio_cache.disk import DiskTier
 from tfio_cache.holdings import DESCRIPTORS
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from tfio_cache.cache import BlockCache
 
 _MIN_REQUEST_BYTES = MIB
-_MAX_REQUEST_BYTES = 4 * MIB
+_MAX_REQUEST_BYTES = 8 * MIB
 _MAX_REQUEST_BLOCKS = 64  # Each holds a descriptor while it is written.
 _SHARED_COPY_BYTES = 3 * MIB  # Below this, waking a helper takes as long as the copy.
 PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
@@ -199,7 +200,7 @@ class CachedFile:
                 if block is not None and self._expired(block):
                     block = None
             if block is not None:
-                out[:] = block.data[start : start + len(out)]
+                copy(out, block.data[start : start + len(out)])
                 if arriving:
                     counters.memory_hits += 1
                     if self._disk:

@@ -9,7 +9,7 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -41,8 +41,20 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the terminal's encoding.
     try:
-        app(prog_name="tfio")
+        status = app(prog_name="tfio", standalone_mode=False)
+    except typer.Abort:
+        _fail("nothing was changed", 1)
+    except typer.TyperException as error:
+        message = error.format_message()  # type: ignore[attr-defined]
+        if message.startswith("Usage:"):  # A group was named without a command.
+            print(message, file=sys.stderr)
+            sys.exit(2)
+        _fail(f"{message} (see --help)", 2)
     except (OSError, ValueError, LookupError, ImportError) as error:
-        message = error.args[0] if isinstance(error, KeyError) and error.args else error
-        print(f"tfio: {printable(str(message))}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error.args[0] if isinstance(error, KeyError) and error.args else error), 1)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"tfio: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -18,6 +18,13 @@ _STAMP_SLOTS = 4096
 _STAMP_BYTES = 8
 
 
+class _Descriptor(io.FileIO):
+    """Stays open for as long as anything refers to it, and then closes without a warning."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class Folder:
     """One per path and process: closing any descriptor of a file drops all the process's locks on it.
 
@@ -32,14 +39,14 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.blocks = os.path.join(path, "blocks", "")
-        self._files: tuple[io.FileIO, io.FileIO] | None = None
+        self._files: tuple[_Descriptor, _Descriptor] | None = None
         self.after_fork()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._claimed: set[str] = set()  # Under _lock; the kernel does not tell a process's threads apart.
 
-    def prepare(self) -> tuple[io.FileIO, io.FileIO]:
+    def prepare(self) -> tuple[_Descriptor, _Descriptor]:
         """Opens the folder, making it first if it is new or was deleted."""
         files = self._files
         if files and os.fstat(files[0].fileno()).st_nlink and os.fstat(files[1].fileno()).st_nlink:
@@ -64,8 +71,8 @@ class Folder:
             with self._open("CACHEDIR.TAG") as file:
                 file.write(_TAG)
 
-    def _open(self, name: str) -> io.FileIO:
-        return io.FileIO(os.open(os.path.join(self.path, name), os.O_RDWR | os.O_CREAT, 0o600), "r+")
+    def _open(self, name: str) -> _Descriptor:
+        return _Descriptor(os.open(os.path.join(self.path, name), os.O_RDWR | os.O_CREAT, 0o600), "r+")
 
     def stamp(self, filename: str) -> bytes:
         found = os.pread(self.prepare()[1].fileno(), _STAMP_BYTES, _slot(filename))

@@ -42,6 +42,10 @@ def _after_fork() -> None:
         owner.after_fork()
 
 
+# Exit hooks run in reverse. This registers weakref's first, so that clients close after what needs them.
+weakref.finalize(sys, int)
+
+
 @atexit.register
 def _finish() -> None:
     for owner in list(_finishing):

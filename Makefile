@@ -19,8 +19,9 @@ bench: .venv/has-bench
 	$(BIN)/python -m bench --prepare
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m bench --rounds 5 --publish'
 
-stress: .venv/has-s3
+stress: .venv/has-test
 	$(BIN)/python -m tests.stress.run --seconds 600 --seed $${SEED:-2}
+	$(BIN)/python -m tests.checkpoint.fuzzing $${SEED:-2} 2000
 
 mutations: .venv/has-test
 	$(BIN)/python -m tests.mutations

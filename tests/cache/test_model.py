@@ -11,12 +11,13 @@ from tests.cache.support import BLOCK, ON_DISK, Clock, Origin, assert_accounts_m
 from tfio_cache import BlockCache
 
 MAX_AGE = 10
-names = st.sampled_from("abc")
-offsets = st.integers(0, 6 * BLOCK)
+names = st.sampled_from("ab")
+offsets = st.sampled_from([0, 0, 1, BLOCK - 1, BLOCK, 3 * BLOCK, 5 * BLOCK, 6 * BLOCK])
+sizes = st.sampled_from([6 * BLOCK, 2 * BLOCK, BLOCK, 1, 0])
 
 
 class CacheMachine(RuleBasedStateMachine):
-    @initialize(memory=st.sampled_from([0, 2, 100]), disk=st.sampled_from([0, 3, 100]))
+    @initialize(memory=st.sampled_from([100, 2, 0]), disk=st.sampled_from([100, 3, 0]))
     def start(self, memory, disk):
         self.folder, self.clock = tempfile.mkdtemp(), Clock()
         sizes = {"memory_bytes": memory * BLOCK, "disk_bytes": disk * ON_DISK, "block_bytes": BLOCK}
@@ -30,7 +31,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.current = {}
         self.fetched_at = {}  # By (name, signature, block index).
         self.handles = []
-        for name in "abc":
+        for name in "ab":
             self.overwrite(name, 5 * BLOCK)
 
     def teardown(self):
@@ -55,12 +56,12 @@ class CacheMachine(RuleBasedStateMachine):
         self.fetched_at.update(dict.fromkeys(fetched, self.clock.now))
         return {(*key, at // BLOCK) for at in range(offset, min(offset + size, file.size))}, fetched
 
-    @rule(name=names, size=st.sampled_from([0, 1, BLOCK, 5 * BLOCK, 5 * BLOCK + 3]))
+    @rule(name=names, size=st.sampled_from([5 * BLOCK] * 4 + [0, 1, BLOCK, 5 * BLOCK + 3]))
     def overwrite(self, name, size):
         self.versions += 1
         self.current[name] = (str(self.versions), Origin(size, self.versions))
 
-    @rule(name=names, offset=offsets, size=offsets, which=st.integers(0, 1))
+    @rule(name=names, offset=offsets, size=sizes, which=st.integers(0, 1))
     def read(self, name, offset, size, which):
         signature, origin = self.current[name]
         young = {key for key, at in self.fetched_at.items() if self.clock.now - at <= MAX_AGE}
@@ -77,7 +78,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.handles.append((origin.open(self.caches[0], name, signature, fresh=False), origin))
 
     @precondition(lambda self: self.handles)
-    @rule(which=st.integers(0, 9), offset=offsets, size=offsets)
+    @rule(which=st.integers(0, 9), offset=offsets, size=sizes)
     def read_an_open_file(self, which, offset, size):
         self.read_and_record(*self.handles[which % len(self.handles)], offset, size)
 

@@ -147,7 +147,7 @@ class Run:
                 total += path.stat().st_size
         return total
 
-    def step(self):
+    def step(self, damaging):
         weights = {
             "overwrite": 12,
             "damage_block": 40,
@@ -157,6 +157,8 @@ class Run:
             "damage_ledger": 3,
         }
         weights |= {"fill_disk": 3, "remove": 2, "flush": 2, "delete_folder": 1}
+        if not damaging:
+            weights |= {"damage_block": 0, "damage_ledger": 0, "delete_folder": 0}
         name = self.rng.choices(list(weights), list(weights.values()))[0]
         self.done[name] += 1
         with contextlib.suppress(OSError):
@@ -170,18 +172,27 @@ class Run:
         self.done["most bytes on disk"] = max(self.done["most bytes on disk"], used)
         assert used <= LIMIT_BYTES + MARGIN_BYTES, f"{used} bytes on disk"
 
-    def finish(self):
-        self.board[worker.STOP] = 1
+    def go_on(self, seconds, damaging):
+        pause, deadline = threading.Event(), time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.step(damaging)
+            pause.wait(0.06)
+
+    def calm_down(self):
         (self.disk / "ballast").unlink(missing_ok=True)
         for process in self.workers:
             process.send_signal(signal.SIGCONT)
+
+    def finish(self):
+        self.board[worker.STOP] = 1
+        self.calm_down()
         assert [process.wait(2 * worker.HANG_SECONDS) for process in self.workers] == [0] * PROCESSES
         assert {process.wait(worker.HANG_SECONDS) for process in self.commands} <= {0, 1}
         assert "Traceback" not in (self.folder / "errors").read_text()
 
-    def verify(self):
+    def verify(self, *options):
         return subprocess.run(
-            [sys.executable, "-m", "tfio", "cache", "verify"], capture_output=True, text=True
+            [sys.executable, "-m", "tfio", "cache", "verify", *options], capture_output=True, text=True
         )
 
 
@@ -189,13 +200,12 @@ def stress(folder, seconds, seed):
     with Store(latency_seconds=0.001, bytes_per_second=None) as store:
         run = Run(folder, store, seed)
         try:
-            pause, deadline = threading.Event(), time.monotonic() + seconds
-            while time.monotonic() < deadline:
-                run.step()
-                pause.wait(0.06)
+            run.go_on(0.8 * seconds, damaging=True)
+            # What was damaged on purpose is mended beside the readers; any damage after that is tfio's own.
+            run.calm_down()
+            run.verify("--repair")
+            run.go_on(0.2 * seconds, damaging=False)
             run.finish()
-            # The first look removes what this run damaged on purpose and no reader came across.
-            run.verify()
             assert (checked := run.verify()).returncode == 0, checked.stdout + checked.stderr
             assert run.used_bytes() <= LIMIT_BYTES
         except BaseException:

@@ -74,6 +74,15 @@ def test_nan_as_python_writes_it_is_a_missing_number(shards):
     assert read(*shards(text)) == [{"x": None, "s": '\\" NaN'}, {"x": 0.5, "s": None}]
 
 
+def test_lines_of_over_a_megabyte_are_read_by_the_same_rules(shards):
+    short, long = {"t": "a", "o": {"n": [1]}}, {"t": "é\n" * 150_000, "o": {"n": [2, None]}}
+    for rows in ([long, short], [short, long, short]):
+        assert read(*shards("\n".join(map(json.dumps, rows)))) == rows
+    for change in ({"o": {"n": [1.5]}}, {"o": {"m": 1}}, {"new": 1}):
+        with pytest.raises(DataLossError, match=r"1\.jsonl: record 0 .*(column 'o'|'new' is new)"):
+            read(*shards(json.dumps(short), json.dumps(long | change)))
+
+
 def test_large_whole_numbers_stay_exact(shards):
     assert read(*shards(f'{{"h": 1}}\n{{"h": {2**64 - 1}}}')) == [{"h": 1}, {"h": 2**64 - 1}]
 

@@ -15,6 +15,7 @@ import xxhash
 
 from tfio.data.formats.base import Format, ShardIndex
 from tfio.data.threads import Crew
+from tfio.errors import FileChangedError
 from tfio.fs.backends.base import SETTLE_SECONDS
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
@@ -43,7 +44,7 @@ class Indexes:
         self.location = None if location is None else normalize(location)[1]
         self._key = format.index_key
         self._fixed = format.fixed_index
-        self._found: dict[tuple[str, int, str | None], ShardIndex] = {}
+        self._found: dict[Entry, ShardIndex] = {}
         self._folders: dict[str, dict[str, Entry] | None] = {}  # Index files by name; None if not listable.
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock that is held.
 
@@ -54,11 +55,11 @@ class Indexes:
         """The index, if it can be had without a scan."""
         if self._fixed is not None:
             return self._fixed
-        index = self._found.get(_version(entry))
+        index = self._found.get(entry)
         if index is None:
             index = self._recall(entry) or self._from_metadata(entry) or self._from_file(entry)
             if index is not None and entry.signature is not None:
-                self._found[_version(entry)] = index
+                self._found[entry] = index
         return index
 
     def get(self, entry: Entry) -> ShardIndex:
@@ -72,7 +73,7 @@ class Indexes:
 
     def _keep(self, entry: Entry, index: ShardIndex) -> None:
         if entry.signature is not None:
-            self._found[_version(entry)] = index
+            self._found[entry] = index
         self.storage.remember(entry, self._kind, encode(index, self._subject(entry)))
 
     def settled(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -133,7 +134,7 @@ class Indexes:
         file = url if files is None else files.get(name)
         try:
             stored = None if file is None else self.storage.read_bytes(file)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError, FileChangedError):
             return None
         return None if stored is None else decode(stored, self._subject(entry), Entry(url, 0).label)
 
@@ -150,10 +151,6 @@ class Indexes:
                     except PermissionError:
                         pass
             return self._folders[folder]
-
-
-def _version(entry: Entry) -> tuple[str, int, str | None]:
-    return entry.url, entry.size, entry.signature
 
 
 def in_parallel(work: Callable[[Entry], _T], entries: Sequence[Entry], threads: int = 16) -> list[_T]:

@@ -190,6 +190,7 @@ class Survey:
             if count <= 0:
                 return
             for batch in self._pieces(entry, Unhurried(self.format), stop=count):
+                assert isinstance(batch, pa.RecordBatch)
                 count -= batch.num_rows
                 yield batch
 

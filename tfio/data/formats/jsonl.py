@@ -10,18 +10,17 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 
 from tfio.data.features import FixedLen, VarLen
 from tfio.data.formats.columns import VALUE_TYPES
 from tfio.data.formats.framed import Chunk, Window
+from tfio.data.formats.json_tables import loads, read_table
 from tfio.data.formats.text import BadRecord, Records, TypedText, split, text_chunks
 from tfio.fs.source import Source
 
 MAX_DEPTH = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|NaN')
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -57,7 +56,7 @@ class JsonLines(TypedText):
         """Leaves out what does not parse or agree with earlier lines: reading reports it."""
         with suppress(pa.ArrowException):
             if _shallow(records) and _all_objects(records):
-                return _types_in(_read(records.stretch()), records)
+                return _types_in(read_table(records.stretch()), records)
         if len(records) > 1:
             first, second = (
                 self._infer(half) for half in (records[: len(records) // 2], records[len(records) // 2 :])
@@ -70,7 +69,7 @@ class JsonLines(TypedText):
                 for name, value in _object(records).items()
                 if name in (self.selection.names or ())
             }
-            return _types_in(_read(json.dumps(chosen).encode()), records)
+            return _types_in(read_table(json.dumps(chosen).encode()), records)
         return {}
 
     def _parse(self, records: Records) -> pa.RecordBatch:
@@ -81,7 +80,9 @@ class JsonLines(TypedText):
         try:
             if not _all_objects(records) or (unexpected == "infer" and not _shallow(records)):
                 raise pa.ArrowInvalid("not an object")
-            table = _read(records.stretch(), schema, unexpected, records.block_bytes()).select(schema.names)
+            table = read_table(records.stretch(), schema, unexpected, records.block_bytes()).select(
+                schema.names
+            )
             if len(table) != len(records):
                 raise pa.ArrowInvalid("not one object to a line")
             if grown := [field.name for field in nested if table[field.name].type != field.type]:
@@ -100,7 +101,7 @@ class JsonLines(TypedText):
         for field in self.schema or ():
             try:
                 alone = json.dumps({field.name: found.get(field.name)}, ensure_ascii=False).encode()
-                _read(alone, pa.schema([field]), "ignore")
+                read_table(alone, pa.schema([field]), "ignore")
             except UnicodeEncodeError:
                 return f"column {field.name!r} has half of a surrogate pair, which is no character"
             except pa.ArrowException:
@@ -112,27 +113,6 @@ class JsonLines(TypedText):
             f"{problem}. The columns and their types come from the start of {self.schema_label};"
             " state them with JsonLines(types=...), or choose some with columns="
         )
-
-
-def _read(
-    data: object, schema: pa.Schema | None = None, unexpected: str = "infer", block_bytes: int = 0
-) -> pa.Table:
-    buffer = pa.py_buffer(data)
-    try:
-        return pyarrow.json.read_json(
-            pa.BufferReader(buffer),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=block_bytes or buffer.size + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
-        )
-    except pa.ArrowInvalid:
-        # NaN is not JSON, but it is what Python writes for a missing number.
-        text = buffer.to_pybytes()
-        if (
-            b"NaN" not in text
-            or (plain := _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)) == text
-        ):
-            raise
-    return _read(plain, schema, unexpected, 2 * block_bytes)
 
 
 def _all_objects(records: Records) -> bool:
@@ -152,7 +132,7 @@ def _object(record: Records) -> dict[str, object]:
     """The first record, by Python's parser, which says better what is wrong."""
     text = record.text()
     try:
-        value = json.loads(text, parse_constant=_constant)
+        value = loads(text)
     except RecursionError:
         raise BadRecord(f"values are nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
@@ -169,11 +149,6 @@ def _object(record: Records) -> dict[str, object]:
     if not _shallow(record[:1]):
         raise BadRecord(f"values are nested more than {MAX_DEPTH} deep")
     return value
-
-
-def _constant(name: str) -> None:
-    if name != "NaN":
-        raise ValueError(f"JSON has no {name}")
 
 
 def _types_in(table: pa.Table, records: Records) -> dict[str, pa.DataType]:

@@ -20,7 +20,7 @@ class _Wrapper(Format):
         self.format = format
         self.name = format.name
         self.fixed_index = format.fixed_index
-        self.pooled = getattr(format, "pooled", True)
+        self.pooled = format.pooled
 
     @property
     def index_key(self) -> str:

@@ -56,7 +56,7 @@ def _long_line(text: bytes, schema: pa.Schema | None, unexpected: str) -> pa.Tab
         for field in schema:
             # Left to itself, Arrow would cut 1.5 to an integer, and drop an object's new fields.
             if not _fits(seen := pa.infer_type([row.get(field.name)]), field.type):
-                raise ValueError(f"the value is {seen}")
+                raise ValueError(f"column {field.name!r} has a value of type {seen}")
         return pa.Table.from_pylist([row], schema)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise pa.ArrowInvalid(str(error)) from None

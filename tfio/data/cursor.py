@@ -217,7 +217,7 @@ class Cursor:
     ) -> tuple[Source | Exception, ShardIndex | None]:
         reading, span, start = self._reading, self._spans[number], self._first_row(number)
         try:
-            index = span.seek or (reading.indexes.known(span.entry) if start else None)
+            index = span.seek or (reading.known_index(span.entry) if start else None)
             source = reading.storage.source(span.entry, scan=reading.scan)
         except OSError as error:
             return error, None

@@ -116,7 +116,7 @@ def _share_indexes(files: Files, rank: Rank, mine: slice) -> None:
     parts = rank.gather(lambda: [indexes.known(entry) for entry in files.entries[mine]])
     for entry, index in zip(files.entries, (index for part in parts for index in part), strict=True):
         if index is not None and index.offsets is not None:
-            indexes.put(entry, index)
+            files.reading.received[entry] = index
 
 
 class DatasetPass(Pass):

@@ -43,11 +43,16 @@ class Reading:
     """Blocks will only be cut into batches, in order."""
     damaged: dict[str, str] = field(default_factory=dict)
     """By URL, why a file was counted as empty. No pass opens such a file, so none would report it."""
+    received: dict[Entry, ShardIndex] = field(default_factory=dict)
+    """Indexes that other ranks have sent."""
+
+    def known_index(self, entry: Entry) -> ShardIndex | None:
+        return self.received.get(entry) or self.indexes.known(entry)
 
     def index_of(self, entry: Entry) -> ShardIndex:
         """By a scan if need be. When skipping damage, it counts a file up to where reading must give up."""
         try:
-            return self.indexes.get(entry)
+            return self.received.get(entry) or self.indexes.get(entry)
         except DataLossError as error:
             if not self.skip_errors:
                 raise

@@ -52,6 +52,11 @@ def main() -> None:
         _fail(f"{message} (see --help)", 2)
     except (OSError, ValueError, LookupError, ImportError) as error:
         _fail(str(error.args[0] if isinstance(error, KeyError) and error.args else error), 1)
+    except RuntimeError as error:
+        # This is how Ctrl-C comes out when it lands inside the start of a thread.
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        status = 130
     sys.exit(status if isinstance(status, int) else 0)
 
 

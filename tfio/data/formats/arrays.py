@@ -15,6 +15,7 @@ from tfio.data.formats.stream import Bytes
 Positions = npt.NDArray[np.int64]
 
 _INLINE_BYTES = 12  # A view holds a value this short itself, and otherwise its first 4 bytes.
+_HEAD = struct.Struct("4s")
 _SHORT_VIEW = struct.Struct("<i12s")
 _LONG_VIEW = struct.Struct("<i4sii")
 _MAX_VIEW_OFFSET = 2**31 - 1
@@ -57,12 +58,16 @@ def views(data: Bytes, ranges: Sequence[tuple[int, int] | None]) -> pa.Array:
     memory, short, long = data.data, _SHORT_VIEW.pack, _LONG_VIEW.pack
     # Offsets have 31 bits, so a larger buffer is given several times, from further in.
     buffers = [memory[start:] for start in range(0, len(data), _MAX_VIEW_OFFSET)]
-    items = [
-        short(end - start, memory[start:end].tobytes())
-        if end - start <= _INLINE_BYTES
-        else long(end - start, memory[start : start + 4].tobytes(), *divmod(start, _MAX_VIEW_OFFSET))
-        for start, end in (found or (0, 0) for found in ranges)
-    ]
+    head = _HEAD.unpack_from
+    items = []
+    for found in ranges:
+        start, end = found or (0, 0)
+        if end - start <= _INLINE_BYTES:
+            items.append(short(end - start, memory[start:end].tobytes()))
+        else:
+            items.append(
+                long(end - start, head(memory, start)[0], start // _MAX_VIEW_OFFSET, start % _MAX_VIEW_OFFSET)
+            )
     validity = None
     if None in ranges:
         validity = pa.py_buffer(np.packbits([found is not None for found in ranges], bitorder="little"))

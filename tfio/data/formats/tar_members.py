@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterator
@@ -18,8 +19,8 @@ MAX_SAMPLE_BYTES = 1 << 30
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZEROS = bytes(BLOCK_BYTES)
 _ADLER_MODULUS = 65521
-_REGULAR = (b"0", b"\0", b"7")
-_EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")
+_REGULAR = frozenset([b"0", b"\0", b"7"])
+_EXTENSIONS = frozenset([b"x", b"X", b"g", b"L", b"K"])
 
 Member = tuple[bytes, int, int, int]
 """A file's name; and, in the window, where its first header starts and its content starts and ends."""
@@ -50,13 +51,8 @@ class Walk:
         long_name, long_size = None, None
         while (start := at + BLOCK_BYTES) <= available:
             name, size_field, checksum, kind, magic, prefix = unpack(data, at)
-            try:
-                # Adler-32's low half is 1 plus the sum of the bytes, and far quicker to get than sum().
-                found = (adler32(data[at:start]) & 0xFFFF) - (adler32(checksum) & 0xFFFF) + 8 * ord(" ")
-                sound = not (found - int(checksum.rstrip(b"\0 "), 8)) % _ADLER_MODULUS
-            except ValueError:
-                sound = False
-            if not sound:
+            # Adler-32's low half is 1 plus the sum of the bytes, and far quicker to get than sum().
+            if adler32(data[at:start]) & 0xFFFF != _adler_for(checksum):
                 if data[at:start] != _ZEROS:
                     self._refuse(
                         at, "a header's checksum is wrong; the file is damaged, or is not a tar file"
@@ -144,6 +140,15 @@ class Walk:
 
     def _refuse(self, at: int, problem: str) -> NoReturn:
         raise BadTar(self._window.offset + at, problem)
+
+
+@functools.lru_cache(4096)  # A shard's headers have few different checksums.
+def _adler_for(checksum: bytes) -> int | None:
+    """The low half of a sound header's Adler-32. The stated sum counts its own field as spaces."""
+    try:
+        return (1 + int(checksum.rstrip(b"\0 "), 8) + sum(checksum) - 8 * ord(" ")) % _ADLER_MODULUS
+    except ValueError:
+        return None
 
 
 def text_of(name: bytes) -> str:

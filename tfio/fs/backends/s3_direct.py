@@ -14,13 +14,11 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 
+from tfio.fs.backends.s3_signing import signed_headers
 from tfio.fs.backends.wire import Wire
 from tfio_cache.keys import Bytes
 
@@ -28,7 +26,6 @@ _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]+)/s3/aws4_re
 _TEACHERS = ("GetObject", "HeadObject", "ListObjectsV2", "PutObject", "CreateMultipartUpload")
 _COPIED_HEADERS = {"user-agent", "x-amz-request-payer", "x-amz-expected-bucket-owner"}
 _CREDENTIAL_SECONDS = 30.0  # botocore renews credentials ten minutes or more before they expire.
-_UNSIGNED_BODY = {"client_config": Config(s3={"payload_signing_enabled": False})}
 
 
 class Route(NamedTuple):
@@ -87,12 +84,11 @@ class DirectS3:
         if route is None:
             raise ConnectionError("no direct route")
         url = route.base + _escaped(key) + (f"?{urlencode(query, quote_via=quote)}" if query else "")
-        request = AWSRequest(method, url, {**route.headers, **headers})
+        sent = {**route.headers, **headers}
         if route.region is not None:
-            if body is not None:
-                request.context.update(_UNSIGNED_BODY)
-            S3SigV4Auth(self._frozen_credentials(), "s3", route.region).add_auth(request)
-        return self._wire.request(method, url, dict(request.headers), body)
+            credentials = self._frozen_credentials()
+            sent = signed_headers(method, url, sent, credentials, route.region, has_body=body is not None)
+        return self._wire.request(method, url, sent, body)
 
     def _frozen_credentials(self) -> Any:
         credentials, until = self._credentials

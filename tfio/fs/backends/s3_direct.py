@@ -1,7 +1,7 @@
 """Sends plain S3 object requests without botocore's machinery, which costs more than the transfer.
 
 botocore still finds the credentials, endpoint and region: a bucket's route is copied from one of its requests
-that succeeded. Whatever is unusual (a proxy, a client certificate, another signature) or fails is left to s3fs.
+that succeeded. What is unusual (a proxy, a client certificate, another signature) or fails is left to s3fs.
 """
 
 from __future__ import annotations

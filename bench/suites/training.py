@@ -215,6 +215,16 @@ def two_epochs(who: str, case: Case, url: str, workers: int) -> tuple[float, flo
         return rates[0], rates[1]
 
 
+def with_retries(who: str, case: Case, url: str, workers: int) -> tuple[float, float]:
+    """Now and then, MosaicML Streaming finds a sample missing from a shard that it has just downloaded."""
+    for _ in range(3 if who == "MosaicML Streaming" else 0):
+        try:
+            return two_epochs(who, case, url, workers)
+        except IndexError as error:
+            print(f"{who} failed, and runs again: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+    return two_epochs(who, case, url, workers)
+
+
 def epochs(
     who: str, urls: dict[Case, str], workers: tuple[int, ...]
 ) -> dict[tuple[Case, int], tuple[float, float]]:
@@ -224,7 +234,7 @@ def epochs(
     first, found = urls.pop(FIRST), {}
     for count in workers:
         two_epochs(who, FIRST, first, count)
-        found |= {(case, count): two_epochs(who, case, url, count) for case, url in urls.items()}
+        found |= {(case, count): with_retries(who, case, url, count) for case, url in urls.items()}
     return found
 
 

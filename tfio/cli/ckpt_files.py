@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tfio.cli.ckpt_reports import count_text, names_text
 from tfio.cli.output import JsonOption, printable, progress, say, say_json, say_table, size_text
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ def show(
             say(f"and {len(metadata) - _METADATA_ROWS} more; --json prints all")
     shares = ", ".join(f"{dtype} {size_text(size)}" for dtype, size in bytes_by_dtype.most_common())
     say()
-    summary = f"{_count(len(rows), 'tensor')}, {_count(elements, 'element')}, {size_text(total_bytes)}"
+    summary = (
+        f"{count_text(len(rows), 'tensor')}, {count_text(elements, 'element')}, {size_text(total_bytes)}"
+    )
     say(f"{checkpoint.format}: {summary}" + (f" ({shares})" if shares else ""))
 
 
@@ -162,13 +165,13 @@ def verify(url: Url, json: JsonOption = False) -> None:
     elif report.problems:
         for problem in report.problems:
             say(problem)
-        say(f"DAMAGED: {_count(len(report.problems), 'problem')}")
+        say(f"DAMAGED: {count_text(len(report.problems), 'problem')}")
     else:
         checked = "all checksums match"
         if report.unchecked:
             checked = f"{report.unchecked:,} without a stored checksum, so only known to be readable"
-        tensors = f"{_count(report.tensors, 'tensor')} in " if report.tensors else ""
-        say(f"OK: {tensors}{_count(report.files, 'file')}, {size_text(report.bytes)}; {checked}")
+        tensors = f"{count_text(report.tensors, 'tensor')} in " if report.tensors else ""
+        say(f"OK: {tensors}{count_text(report.files, 'file')}, {size_text(report.bytes)}; {checked}")
     if report.problems:
         raise typer.Exit(1)
 
@@ -228,7 +231,8 @@ def _describe_change(change: Change) -> dict[str, Any]:
 def _change_text(change: dict[str, Any]) -> str:
     parts = [f"{old} -> {new}" for old, new in (change["dtypes"], change["shapes"]) if old != new]
     if change["differing"]:
-        parts.append(f"{change['differing']:,} of {_count(math.prod(change['shapes'][0]), 'element')}")
+        elements = count_text(math.prod(change["shapes"][0]), "element")
+        parts.append(f"{change['differing']:,} of {elements}")
     if change["largest_difference"]:
         parts.append(f"by up to {_number(change['largest_difference'])}")
     return ", ".join(parts)
@@ -270,14 +274,10 @@ def convert(
     size_bytes = sum(tensor.nbytes for tensor in done.tensors)
     if json:
         return say_json({**done._asdict(), "tensors": len(done.tensors), "bytes": size_bytes})
-    say(f"Wrote {_count(len(done.tensors), 'tensor')}, {size_text(size_bytes)}, to {', '.join(done.files)}")
+    tensors = count_text(len(done.tensors), "tensor")
+    say(f"Wrote {tensors}, {size_text(size_bytes)}, to {', '.join(done.files)}")
     if done.left_out:
-        more = f" and {len(done.left_out) - 5:,} more" if len(done.left_out) > 5 else ""
-        say(f"Left out, as they are not tensors that it can hold: {', '.join(done.left_out[:5])}{more}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+        say(f"Left out, as they are not tensors that it can hold: {names_text(done.left_out)}")
 
 
 def _number(value: object) -> str:

@@ -41,15 +41,19 @@ def totals(saves: Sequence[Saved]) -> dict[str, int]:
 
 def total_text(saves: Sequence[Saved], runs: int = 1) -> str:
     total = totals(saves)
-    counts = [_count(total["checkpoints"], "checkpoint")]
+    counts = [count_text(total["checkpoints"], "checkpoint")]
     if total["incomplete"]:
-        counts.append(_count(total["incomplete"], "incomplete save"))
-    where = "" if runs == 1 else f" in {_count(runs, 'run')}"
+        counts.append(count_text(total["incomplete"], "incomplete save"))
+    where = "" if runs == 1 else f" in {count_text(runs, 'run')}"
     return f"{' and '.join(counts)}{where}, {size_text(total['size'])}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def count_text(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def names_text(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def _rules(run: Run) -> dict[str, Any] | str:

@@ -104,3 +104,39 @@ def test_a_single_file_and_a_model_folder(tmp_path, store, cli):
     for source in ("other", "missing", "model/config.json"):
         assert cli("ckpt", "cp", tmp_path / source, "s3://b/none").status == 1
     assert not files_in("s3://b/none")
+
+
+def test_a_trainer_runs_final_model_is_copied_with_it(tmp_path, root, cli):
+    source = trainer_run(tmp_path / "a", {1: 0.5, 2: 0.4})
+    put(source, {"model.safetensors": save({"final": np.ones(3)}), "config.json": "{}"})
+    assert report(cli, "cp", source, root)["copied"] == ["checkpoint-1", "checkpoint-2", "final model"]
+    assert files_in(root) == files_in(source)
+    put(source, {"model.safetensors": save({"final": np.zeros(3)})})
+    assert "--overwrite" in cli("ckpt", "cp", source, root).err
+    assert report(cli, "cp", source, root, "--overwrite")["copied"] == ["final model"]
+    assert files_in(root) == files_in(source)
+    assert report(cli, "cp", source, tmp_path / "b", "--step", 1)["copied"] == ["checkpoint-1"]
+
+
+def test_what_a_copy_of_a_run_leaves_out_is_named(tmp_path, cli):
+    save_steps(CheckpointManager(tmp_path / "a", keep_last=2), [1]).pin(1)
+    put(tmp_path / "a", {"config.yaml": "x", "logs/events": "x"})
+    assert report(cli, "cp", tmp_path / "a", tmp_path / "b")["left_out"] == ["config.yaml", "logs"]
+    assert "config.yaml, logs" in cli("ckpt", "cp", tmp_path / "a", tmp_path / "b").out
+    assert report(cli, "cp", tensorflow_run(tmp_path / "c", [1]), tmp_path / "d")["left_out"] == []
+
+
+def test_a_run_is_not_copied_into_one_of_another_layout(tmp_path, cli):
+    save_steps(CheckpointManager(tmp_path / "a"), [1])
+    tensorflow_run(tmp_path / "b", [1])
+    before = files_in(tmp_path)
+    assert "holds a tensorflow run" in cli("ckpt", "cp", tmp_path / "a", tmp_path / "b").err
+    assert "holds a tfio run" in cli("ckpt", "cp", tmp_path / "b", tmp_path / "a").err
+    assert files_in(tmp_path) == before
+
+
+def test_a_saved_model_is_copied_whole_when_its_graph_is_named(tmp_path, cli):
+    put(tmp_path, {"w.safetensors": save({"w": np.ones(3)}), "a/saved_model.pb": "graph"})
+    cli("ckpt", "convert", tmp_path / "w.safetensors", tmp_path / "a/variables/variables")
+    assert cli("ckpt", "cp", tmp_path / "a/saved_model.pb", tmp_path / "b").status == 0
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _TF_PART = re.compile(r"\.(data-\d{5}-of-\d{5}|meta)$")
 _NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 _STATE = "checkpoint"
+SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL = "variables/variables.index"
 # In the order in which Transformers looks for them.
 _MODEL_NAMES = (
@@ -80,7 +81,7 @@ def _from_file(storage: Storage, file: Entry) -> Entry:
     """A part of a TensorFlow checkpoint stands for the whole."""
     if file.name == _STATE and (index := _from_state(storage, file.url)):
         return index
-    if file.name in ("saved_model.pb", "saved_model.pbtxt"):
+    if file.name in SAVED_MODEL_NAMES:
         name = _SAVED_MODEL
     elif _TF_PART.search(file.name):
         name = _TF_PART.sub(".index", file.name)
@@ -95,7 +96,7 @@ def _from_file(storage: Storage, file: Entry) -> Entry:
 def _from_folder(storage: Storage, folder: Entry) -> Entry:
     listed = storage.listing(folder.url)
     files = {entry.name: entry for entry in listed if not entry.is_dir and not entry.name.startswith(".")}
-    for name in ("saved_model.pb", "saved_model.pbtxt"):
+    for name in SAVED_MODEL_NAMES:
         if name in files:
             return _from_file(storage, files[name])
     if _STATE in files and (index := _from_state(storage, files[_STATE].url)):

@@ -13,6 +13,7 @@ import typer
 from tfio.cli import ckpt_graph
 from tfio.cli.ckpt_reports import (
     describe,
+    names_text,
     plan_json,
     run_json,
     say_plan,
@@ -150,10 +151,14 @@ def cp(
             "copied": [n for n in copied if copied[n]],
             "unchanged": [n for n in copied if not copied[n]],
         }
-        return say_json({"target": redact(copy.target), **names, "size": copy.size})
+        return say_json(
+            {"target": redact(copy.target), **names, "left_out": copy.left_out, "size": copy.size}
+        )
     for name, new in copied.items():
         say(f"{name}: {'copied' if new else 'already there'}")
     say(f"Verified {size_text(copy.size)} in {redact(copy.target)}")
+    if copy.left_out:
+        say(f"Left out, as they are not complete checkpoints of the run: {names_text(copy.left_out)}")
 
 
 @app.command()

@@ -8,11 +8,22 @@ import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tfio.checkpoint.finding import SAVED_MODEL_NAMES
+from tfio.checkpoint.formats.tf_state import STATE_NAME
 from tfio.checkpoint.reader import open_with
-from tfio.checkpoint.runs.base import Run, Saved, folder_url, in_parallel, is_local, list_folder, relative
+from tfio.checkpoint.runs.base import (
+    PIN_SUFFIX,
+    Run,
+    Saved,
+    folder_url,
+    in_parallel,
+    is_local,
+    list_folder,
+    relative,
+)
 from tfio.checkpoint.runs.checked_files import checksum_of, copy_verified, stat_listed
 from tfio.checkpoint.runs.discovery import run_in
-from tfio.checkpoint.runs.locate import step_at
+from tfio.checkpoint.runs.locate import has_final_model, step_at
 from tfio.checkpoint.runs.manifest import MARKER_NAME, RETENTION_NAME, StoredFile
 from tfio.checkpoint.runs.native import TfioRun
 from tfio.fs.entry import Entry, redact
@@ -45,6 +56,8 @@ class Copy:
     run: Run | None = None
     saves: list[Saved] = field(default_factory=list)
     whole: bool = False
+    left_out: list[str] = field(default_factory=list)
+    """What else is in the folder of a run that is copied whole."""
 
     @property
     def size(self) -> int:
@@ -57,18 +70,23 @@ class Copy:
         if clashes and not overwrite:
             problem = "A different file is already there; pass --overwrite to replace it"
             raise FileExistsError(errno.EEXIST, problem, redact(next(iter(clashes.values())).target))
-        if self.run is None:
-            for name, files in self.groups.items():
-                if name in clashes and len(files) > 1:  # So that a kill leaves no mix that looks complete.
-                    self.storage.remove_many([files[0].target])
-                    files[0].exists = files[0].same = False
-                self._send(files, on_copied)
-        else:
+        if self.run is not None:
             self._into_run(self.run, set(clashes), on_copied)
+        for name in self.groups.keys() - {saved.name for saved in self.saves}:
+            files = self.groups[name]
+            if name in clashes and len(files) > 1:  # So that a kill leaves no mix that looks complete.
+                self.storage.remove_many([files[0].target])
+                files[0].exists = files[0].same = False
+            self._send(files, on_copied)
         return {name: not all(file.same for file in files) for name, files in self.groups.items()}
 
     def _into_run(self, source: Run, clashes: set[str], on_copied: OnCopied) -> None:
-        run = type(source)(self.storage, self.target)
+        entries = list_folder(self.storage, self.target)
+        # A folder has one layout, so one run would hide the other.
+        if (there := run_in(self.storage, self.target, entries)) and there.layout != source.layout:
+            problem = f"The folder holds a {there.layout} run, so it cannot take a {source.layout} one"
+            raise FileExistsError(errno.EEXIST, problem, there.label)
+        run = there or type(source)(self.storage, self.target, entries)
         replaced = {saved.name: saved for saved in run.saves if saved.name in clashes}
         if pinned := [name for name, saved in replaced.items() if saved.pinned]:
             raise PermissionError(f"{run.label}: {', '.join(pinned)} is pinned; unpin it to overwrite it")
@@ -122,7 +140,9 @@ def plan_copy(storage: Storage, source: str, target: str, wanted: Sequence[str] 
         raise ValueError(f"{redact(url)} is both the source and the target")
     if not wanted and (manifest := step_at(storage, url)):
         url, wanted = parent(url), [str(manifest.step)]
-    is_folder = storage.exists(url) and storage.stat(url, fresh=True).is_dir
+    if posixpath.basename(url) in SAVED_MODEL_NAMES and storage.exists(url):
+        url = parent(url)
+    is_folder = _is_folder(storage, url)
     entries = list_folder(storage, url) if is_folder else []
     if run := run_in(storage, url, entries):
         return _plan_run(run, folder, wanted)
@@ -150,7 +170,18 @@ def _plan_run(run: Run, target: str, wanted: Sequence[str]) -> Copy:
 
     planned = iter(in_parallel(plan, [file for saved in saves for file in saved.files]))
     groups = {saved.name: [next(planned) for _ in saved.files] for saved in saves}
-    return Copy(run.storage, target, groups, run, saves, whole=not wanted)
+    if wanted:
+        return Copy(run.storage, target, groups, run, saves)
+    taken = {file.name.partition("/")[0] for saved in saves for file in saved.files}
+    taken |= {RETENTION_NAME, *(saved.name + PIN_SUFFIX for saved in saves)}
+    taken |= {STATE_NAME} if run.layout == "tensorflow" else set()
+    others = [(file, name) for name, file in run.files.items() if name not in taken]
+    # The folder stands for that model when it is opened, so a copy without it would load other weights.
+    if run.layout == "trainer" and has_final_model(run.files):
+        groups["final model"] = [_File(file, join(target, name)) for file, name in _last_first(others)]
+        taken.update(run.files)
+    left_out = sorted({*run.files, *run.folders} - taken)
+    return Copy(run.storage, target, groups, run, saves, whole=True, left_out=left_out)
 
 
 def _folder_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
@@ -158,6 +189,11 @@ def _folder_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
     files = [(file, relative(file.url, url)) for file in list_folder(storage, url, recursive=True)]
     if not any(name == ".metadata" for _, name in files):  # torch.distributed.checkpoint's.
         open_with(storage, url).close()
+    return _last_first(files)
+
+
+def _last_first(files: list[tuple[Entry, str]]) -> list[tuple[Entry, str]]:
+    """Puts the file that makes the rest look complete in front."""
     ranks = {name: [*map(name.endswith, _WRITTEN_LAST), True].index(True) for _, name in files}
     return sorted(files, key=lambda file: ranks[file[1]])
 
@@ -173,8 +209,8 @@ def _checkpoint_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
 
 def _names_file(storage: Storage, target: str, name: str) -> bool:
     suffix = posixpath.splitext(name)[1]
-    return (
-        bool(suffix)
-        and target.endswith(suffix)
-        and not (storage.exists(target) and storage.stat(target, fresh=True).is_dir)
-    )
+    return bool(suffix) and target.endswith(suffix) and not _is_folder(storage, target)
+
+
+def _is_folder(storage: Storage, url: str) -> bool:
+    return storage.exists(url) and storage.stat(url, fresh=True).is_dir

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tfio.checkpoint.runs.base import folder_url, list_folder
@@ -60,10 +60,14 @@ def _in_step(storage: Storage, run: str, manifest: Manifest) -> Located:
     return Located(stored.file.url, stored.checksums, files)
 
 
+def has_final_model(names: Iterable[str]) -> bool:
+    """The Trainer puts it beside its checkpoints, and that is then what the folder stands for."""
+    return any(name.endswith((".safetensors", ".index.json", "model.bin")) for name in names)
+
+
 def _in_foreign_run(storage: Storage, url: str, entries: Sequence[Entry]) -> Located | None:
-    # The Trainer puts its final model beside its checkpoints, and that is then what the folder stands for.
-    has_model = any(entry.name.endswith((".safetensors", ".index.json", "model.bin")) for entry in entries)
-    if has_model or not any(e.name.startswith("checkpoint-") or e.name.endswith(".ckpt") for e in entries):
+    names = [entry.name for entry in entries]
+    if has_final_model(names) or not any(n.startswith("checkpoint-") or n.endswith(".ckpt") for n in names):
         return None
     from tfio.checkpoint.runs.discovery import run_in
     from tfio.checkpoint.runs.lightning import LightningRun

@@ -1,4 +1,3 @@
-import threading
 import tracemalloc
 from itertools import islice
 
@@ -115,24 +114,3 @@ def test_how_close_batches_come_to_a_uniform_draw(
     shares = np.array([np.bincount(batch["tokens"][:, 0], minlength=CLASSES) / BATCH for batch in data])
     found = (shares > 0).sum(axis=1).mean(), np.abs(shares - 1 / CLASSES).sum(axis=1).mean() / 2
     assert (round(found[0]), round(found[1], 2)) == (classes, distance)
-
-
-def test_the_large_shards_of_a_window_are_fetched_together(store):
-    for shard in range(4):
-        store.put(f"b/{shard}.bin", bytes(3 << 20))
-    asked, all_asked = set(), threading.Event()
-
-    def hold_until_all_are_asked_for(request):
-        if request.key.endswith(".bin") and armed:
-            asked.add(request.key)
-            if len(asked) == 4:
-                all_asked.set()
-            return None if all_asked.wait(10) else 403
-
-    armed, store.fault = False, hold_until_all_are_asked_for
-    options = {"shuffle": True, "shuffle_shards": 4, "config": {"fetch": {"readahead": "16MiB"}}}
-    batches = iter(
-        tfio.Dataset("s3://b/*.bin", format=tfio.Tokens("uint8", 1 << 20), batch_size=1, **options)
-    )
-    armed = True
-    assert len(list(batches)) == 12

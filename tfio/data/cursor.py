@@ -17,7 +17,7 @@ import pyarrow as pa
 from tfio.data.blocks import ROW_BITS, Block, TextBlock, row_bytes
 from tfio.data.columns import Numbers
 from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
-from tfio.data.reading import Rationed, Reading
+from tfio.data.reading import Reading
 from tfio.data.spans import Span
 from tfio.data.threads import Crew
 from tfio.errors import DataLossError
@@ -204,7 +204,7 @@ class Cursor:
                 yield ahead.popleft()
                 ahead_bytes -= self._spans[ahead[0][0]].size_bytes
             ahead_bytes += span.size_bytes if ahead else 0
-            source, index = self._opened(number, most_bytes)
+            source, index = self._opened(number, early=bool(ahead), warm=span.size_bytes <= most_bytes)
             ahead.append((number, source, index))
             if not isinstance(source, CachedSource):
                 while ahead:
@@ -212,7 +212,9 @@ class Cursor:
                 ahead_bytes = 0
         yield from ahead
 
-    def _opened(self, number: int, most_bytes: int) -> tuple[Source | Exception, ShardIndex | None]:
+    def _opened(
+        self, number: int, *, early: bool, warm: bool
+    ) -> tuple[Source | Exception, ShardIndex | None]:
         reading, span, start = self._reading, self._spans[number], self._first_row(number)
         try:
             index = span.seek or (reading.known_index(span.entry) if start else None)
@@ -222,11 +224,12 @@ class Cursor:
         self._open.add(source)
         if isinstance(source, CachedSource):
             source.stream()
-            # Warming may fetch up to the end of the file, which is not all ours if the span stops short.
-            if span.to_end:
-                warmed = source if span.entry.size <= most_bytes else Rationed(source, most_bytes)
+            # Warming fetches up to the end of the file, which is not all ours if the span stops short.
+            if warm and span.to_end:
                 with suppress(OSError):
-                    reading.format.warm(warmed, start=start, index=index)
+                    reading.format.warm(source, start=start, index=index)
+            elif early and start == 0 and span.to_end:
+                source.prefetch(0, source.block_size)
         return source, index
 
     def _first_row(self, number: int) -> int:

@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import xxhash
 
@@ -20,7 +19,6 @@ from tfio.data.shards import FITTING_SHARE
 from tfio.data.spans import Span
 from tfio.errors import DataLossError
 from tfio.fs.entry import Entry
-from tfio.fs.source import Source
 from tfio.fs.storage import Storage
 from tfio_cache import Scan
 
@@ -112,24 +110,6 @@ class Reading:
             for piece in self.pieces(file.entry, 0, rows):
                 size_bytes += 0 if isinstance(piece, Skipped) else int(row_bytes(piece).sum())
         return max(1, math.ceil(size_bytes * file.rows / rows / max(1, file.entry.size) - 0.25))
-
-
-class Rationed(Source):
-    """Prefetches only so many bytes, so that one large file leaves the others their part of the budget."""
-
-    def __init__(self, source: Source, most_bytes: int) -> None:
-        super().__init__(source.entry)
-        self.block_size = source.block_size
-        self._source = source
-        self._left_bytes = most_bytes
-
-    def readinto(self, offset: int, buffer: Any) -> int:
-        return self._source.readinto(offset, buffer)
-
-    def prefetch(self, offset: int, size_bytes: int) -> int:
-        size_bytes = min(size_bytes, self._left_bytes)
-        self._left_bytes -= size_bytes
-        return self._source.prefetch(offset, size_bytes)
 
 
 class Files:

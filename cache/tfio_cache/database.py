@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import sqlite3
@@ -15,11 +16,13 @@ from tfio_cache import blockfile
 from tfio_cache.folder import Folder
 from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import Version, block_name
-from tfio_cache.ledger import Ledger, Row
+from tfio_cache.ledger import Ledger, Row, storable
 
 T = TypeVar("T")
 
 TEMPORARY = ".tmp"
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""Errors that say nothing about the file."""
 _NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{32}-\d+")
 _DISK_UNIT_BYTES = 4096
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
@@ -46,7 +49,7 @@ def row_for(
 ) -> Row:
     length = version.block_length(index)
     cost = charge(length, version.encode())
-    return Row(name, *version[:4], length, cost, fetched_at, expires_at, used_at)
+    return Row._make([name, *storable(version[:4]), length, cost, fetched_at, expires_at, used_at])
 
 
 class Database:
@@ -63,9 +66,9 @@ class Database:
         pause = 0.0005
         rebuilt = False
         while True:
-            if not _lock.acquire(timeout=max(0.0, deadline - time.monotonic())):
-                raise TimeoutError(f"{self._path} is busy")
             try:
+                if not _lock.acquire(timeout=max(0.0, deadline - time.monotonic())):
+                    raise TimeoutError(f"{self._path} is busy")
                 return self._transact(action, write)
             except (sqlite3.Error, UnicodeDecodeError, TypeError) as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 255
@@ -77,15 +80,19 @@ class Database:
                 elif time.monotonic() > deadline:
                     raise TimeoutError(f"{self._path} is locked by another process") from error
             finally:
-                _lock.release()
+                try:  # noqa: SIM105  # Ctrl-C could land in a call to `suppress`, before the release.
+                    _lock.release()
+                except RuntimeError:  # It was not acquired.
+                    pass
             # SQLite's own wait would hold the lock that a fork needs, and backs off too far to be fair.
             time.sleep(pause)
             pause = min(2 * pause, 0.01)
 
     def _transact(self, action: Callable[[Ledger], T], write: bool) -> T:
         connection, ledger = self._connect()
-        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         try:
+            ledger.dropped.clear()
+            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             result = action(ledger)
             # Files go first: a kill then leaves rows without files, which cost nothing and age out.
             for name in ledger.dropped:
@@ -95,8 +102,8 @@ class Database:
                 DESCRIPTORS.discard_if(lambda block: block.name in dropped)
             return result
         finally:
-            ledger.dropped.clear()
             connection.rollback()
+            ledger.dropped.clear()
 
     def unlink(self, name: str) -> None:
         """Deletes a block's files. The temporary one goes first, so a writer cannot publish it after."""
@@ -155,7 +162,7 @@ class Database:
 
     def names_on_disk(self) -> Iterator[str]:
         """The name of each block that has a file, finished or not."""
-        for folder, _, files in os.walk(self._folder.blocks):
+        for folder, _, files in os.walk(self._folder.blocks, onerror=_raise_shortage):
             names = {f"{os.path.basename(folder)}/{file.removesuffix(TEMPORARY)}" for file in files}
             yield from filter(_NAME.fullmatch, names)
 
@@ -173,6 +180,11 @@ class Database:
                 yield row_for(
                     found.version, name, found.block_index, found.fetched_at, found.expires_at, used_at
                 )
+
+
+def _raise_shortage(error: OSError) -> None:
+    if error.errno in SHORTAGES:
+        raise error
 
 
 def _before_fork() -> None:

@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeVar
 
 from tfio_cache import blockfile
 from tfio_cache.blockfile import BlockFile
-from tfio_cache.database import TEMPORARY, Database, row_for
+from tfio_cache.database import SHORTAGES, TEMPORARY, Database, row_for
 from tfio_cache.folder import FOLDER_NAME, Folder
+from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import Clock, Scan, Version
 from tfio_cache.ledger import Ledger, Row, Usage
 from tfio_cache.process import reset_after_fork
@@ -132,9 +133,12 @@ class DiskTier:
         return self._clock() <= min(block.expires_at, block.fetched_at + max_age)
 
     def reject(self, name: str, error: OSError) -> None:
-        """Deletes a block that could not be read."""
-        self.stats.damaged_blocks += 1
+        """Deletes a block that could not be read, unless the process was merely short of something."""
         self.warn(error)
+        if error.errno in SHORTAGES:
+            DESCRIPTORS.discard_if(lambda _: True)  # The fetch that follows may need one for its socket.
+            return
+        self.stats.damaged_blocks += 1
         with suppress(OSError):
             os.unlink(self.folder.blocks + name)
 
@@ -227,7 +231,7 @@ class DiskTier:
 
     def _record_uses(self, ledger: Ledger) -> None:
         uses, self.used_at = self.used_at, {}
-        ledger.touch(list(uses.items()))
+        ledger.touch(list(uses.copy().items()))
 
     def sync(self) -> None:
         """Tells the ledger of recent hits."""

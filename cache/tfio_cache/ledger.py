@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tfio_cache.keys import MIB, Scan, Version
 
@@ -66,14 +66,25 @@ def _marks(values: Sequence[object]) -> str:
     return ",".join("?" * len(values))
 
 
+def storable(values: Iterable[object]) -> list[Any]:
+    """Escapes what SQLite refuses: the surrogates that stand for a name's bytes if it is not UTF-8."""
+    return [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values]
+
+
 class Ledger:
     """The caller holds a transaction, and unlinks the names in `dropped` before it commits."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self.sql = connection.execute
+        self._execute = connection.execute
         self._many = connection.executemany
         self.dropped: list[str] = []
         self._scans: set[Scan] = set()
+
+    def sql(self, statement: str, values: Sequence[object] = ()) -> sqlite3.Cursor:
+        try:
+            return self._execute(statement, values)
+        except UnicodeEncodeError:
+            return self._execute(statement, storable(values))
 
     def create(self) -> None:
         for statement in SCHEMA:
@@ -81,7 +92,7 @@ class Ledger:
 
     def usage(self) -> Usage:
         found = self.sql("SELECT blocks, charge, size_limit FROM totals").fetchone()
-        if found is None or not all(isinstance(value, int) for value in (*found[:2], found[2] or 0)):
+        if found is None or not all(isinstance(n, int) and n >= 0 for n in (*found[:2], found[2] or 0)):
             raise sqlite3.DatabaseError("the totals are damaged")
         return Usage(*found)
 
@@ -102,9 +113,9 @@ class Ledger:
         found = (self.sql(query.format(_marks(group)), group).fetchone()[0] for group in _groups(names))
         return {name for text in found if text for name in text.split(",")}
 
-    def _delete(self, names: Iterable[str]) -> None:
-        for group in _groups(names):
-            self.sql(f"DELETE FROM blocks WHERE name IN ({_marks(group)})", group)
+    def _delete(self, names: Iterable[str]) -> int:
+        query = "DELETE FROM blocks WHERE name IN ({})"
+        return sum(self.sql(query.format(_marks(group)), group).rowcount for group in _groups(names))
 
     def touch(self, uses: Iterable[tuple[str, float]]) -> None:
         self._many("UPDATE blocks SET used_at = ?2 WHERE name = ?1 AND used_at < ?2", uses)
@@ -169,7 +180,8 @@ class Ledger:
     def drop(self, condition: str, *values: object) -> int:
         """Drops the blocks that meet an SQL condition, and says how many."""
         names = [name for (name,) in self.sql(f"SELECT name FROM blocks WHERE {condition}", values)]
-        self._delete(names)
+        if self._delete(names) != len(names):  # Eviction would pick the same row for ever.
+            raise sqlite3.DatabaseError("a listed block is not found by its name")
         self.dropped += names
         return len(names)
 
@@ -206,8 +218,9 @@ class Ledger:
 
     def put_notes(self, notes: Sequence[tuple[str, str, bytes, float]]) -> None:
         """Stores (filename, kind, value, time) rows; the oldest make room."""
-        self._many("DELETE FROM notes WHERE filename = ? AND kind = ?", (note[:2] for note in notes))
-        self._many("INSERT OR IGNORE INTO notes VALUES (?,?,?,?)", notes)
+        rows = list(map(storable, notes))
+        self._many("DELETE FROM notes WHERE filename = ? AND kind = ?", (row[:2] for row in rows))
+        self._many("INSERT OR IGNORE INTO notes VALUES (?,?,?,?)", rows)
         while self.sql("SELECT notes FROM totals").fetchone()[0] > NOTES_BYTES:
             if not self.sql("DELETE FROM notes WHERE rowid = (SELECT min(rowid) FROM notes)").rowcount:
-                break
+                raise sqlite3.DatabaseError("the totals count notes that are not listed")

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.cache.support import KIB, Clock, Origin, assert_accounts_match, block_files, content
-from tfio_cache import BlockCache, blockfile, database, disk
+from tfio_cache import BlockCache, blockfile, database, disk, inspection
 from tfio_cache.keys import Version
 
 BLOCK = 64 * KIB
@@ -272,3 +272,50 @@ def test_a_long_read_shared_among_threads_mends_gaps_and_damage(tmp_path):
     flip(files[70], 9)
     origin.check(cache, 5, 100 * BLOCK)
     assert origin.fetched_bytes == 102 * BLOCK
+
+
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize(
+    "damage",
+    ["blocks SET name = NULL", "totals SET charge = -1000000000", "totals SET notes = 1000000000"],
+)
+def test_a_ledger_with_wrong_values_is_rebuilt(tmp_path, damage):
+    origin, cache = Origin(2 * BLOCK), make(tmp_path, disk_bytes=3 * BLOCK)
+    origin.check(cache)
+    cache.disk.command(lambda ledger: ledger.sql(f"UPDATE {damage}"))
+    origin.check(cache, name="b")
+    cache.notes.put("b", "count", b"7")
+    assert make(tmp_path).notes.get("b", "count") == b"7"
+    assert len(block_files(tmp_path)) == 2
+    assert_accounts_match(cache, tmp_path)
+
+
+def test_a_name_that_is_not_utf_8_is_cached_like_any_other(tmp_path):
+    origin, cache, name = Origin(BLOCK), make(tmp_path), os.fsdecode(b"caf\xe9")
+    for signature in ("v1", name, name):
+        origin.check(cache, name=name, signature=signature)
+    assert len(origin.calls) == 2
+    cache.notes.put(name, "count", b"7")
+    assert make(tmp_path).notes.get(name, "count") == b"7"
+    assert not inspection.verify(cache.disk).problems
+    assert cache.remove_file(name) == 1
+
+
+def test_a_shortage_of_descriptors_is_not_taken_for_damage(tmp_path, monkeypatch):
+    origin, cache = Origin(BLOCK), make(tmp_path)
+    origin.check(cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", failing(errno.EMFILE))
+        patch.setattr(disk.DiskTier, "store", lambda _, deliveries: [False] * len(deliveries))
+        origin.check(cache)
+    assert (cache.stats().damaged_blocks, len(block_files(tmp_path))) == (0, 1)
+
+
+def test_a_flush_that_cannot_list_the_blocks_raises(tmp_path, monkeypatch):
+    cache = make(tmp_path)
+    Origin(BLOCK).check(cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", failing(errno.EMFILE))
+        with pytest.raises(OSError, match="open files"):
+            cache.flush()
+    assert_accounts_match(cache, tmp_path)

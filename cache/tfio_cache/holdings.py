@@ -42,7 +42,9 @@ class Holdings(Generic[T]):
             self.discard(owner, index)
 
     def discard_if(self, unwanted: Callable[[T], bool]) -> None:
-        for (_, index), owner in list(self._order.items()):
+        # Listing the items would allocate, and so let the collector close a file in the middle.
+        for key in list(self._order):
+            owner, index = self._order.get(key, {}), key[1]
             item = owner.get(index)
             if item is not None and unwanted(item):
                 self.discard(owner, index)

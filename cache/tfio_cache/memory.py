@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
+from contextlib import suppress
 from typing import NamedTuple
-
-from cachetools import Cache, LRUCache
 
 from tfio_cache.keys import NEVER, Version
 from tfio_cache.stats import Stats
@@ -21,7 +21,7 @@ class MemoryBlock(NamedTuple):
 
 
 class MemoryTier:
-    """Safe across threads."""
+    """Safe across threads. Ctrl-C or a file that the collector closes may come between any two steps."""
 
     def __init__(self, limit_bytes: int, stats: Stats) -> None:
         self.limit_bytes = limit_bytes
@@ -29,19 +29,16 @@ class MemoryTier:
         self._lock = threading.RLock()  # Reentrant, since garbage collection may close a file anywhere.
         # Blocks are charged at least 1/65536 of the limit, which bounds the bookkeeping for tiny files.
         self._least = limit_bytes >> 16
-        self._blocks: LRUCache[Key, MemoryBlock] = LRUCache(limit_bytes, self._charge)
+        self._blocks: OrderedDict[Key, MemoryBlock] = OrderedDict()  # Under _lock; oldest use first.
+        self.used_bytes = 0
         self._files: dict[str, set[Key]] = {}  # Under _lock; the keys of _blocks, by filename.
         self._next_expiry = NEVER  # Under _lock; no block expires earlier.
 
     def _charge(self, block: MemoryBlock) -> int:
         return max(len(block.data), self._least)
 
-    @property
-    def used_bytes(self) -> int:
-        return int(self._blocks.currsize)
-
     def has_room(self, size_bytes: int) -> bool:
-        return self._blocks.currsize + size_bytes <= self.limit_bytes
+        return self.used_bytes + size_bytes <= self.limit_bytes
 
     def __contains__(self, key: Key) -> bool:
         return key[0].filename in self._files and key in self._blocks
@@ -50,30 +47,39 @@ class MemoryTier:
         if key[0].filename not in self._files:
             return None
         with self._lock:
-            return self._blocks.get(key)
+            try:
+                self._blocks.move_to_end(key)
+                return self._blocks[key]
+            except KeyError:
+                return None
 
     def put(self, key: Key, block: MemoryBlock) -> None:
         if len(block.data) > self.limit_bytes:
             return
-        with self._lock:
-            self._blocks.pop(key, None)
-            while not self.has_room(self._charge(block)):
-                self._unlist(self._blocks.popitem()[0])
+        charge = self._charge(block)
+        with self._lock, suppress(KeyError):
+            self._drop([key])
+            while self._blocks and not self.has_room(charge):
+                self._unlist(*self._blocks.popitem(last=False))
                 self._stats.evicted_for_space += 1
-            self._blocks[key] = block
-            self._files.setdefault(key[0].filename, set()).add(key)
             self._next_expiry = min(self._next_expiry, block.expires_at)
+            self._files.setdefault(key[0].filename, set()).add(key)
+            self.used_bytes += charge
+            self._blocks[key] = block
 
-    def _unlist(self, key: Key) -> None:
-        keys = self._files[key[0].filename]
-        keys.discard(key)
+    def _unlist(self, key: Key, block: MemoryBlock | None) -> None:
+        charge = 0 if block is None else self._charge(block)
+        self.used_bytes = max(0, self.used_bytes - charge)
+        if keys := self._files.get(key[0].filename):
+            keys.discard(key)
         if not keys:
-            del self._files[key[0].filename]
+            self._files.pop(key[0].filename, None)
 
     def _drop(self, keys: list[Key]) -> int:
         for key in keys:
-            del self._blocks[key]
-            self._unlist(key)
+            self._unlist(key, self._blocks.pop(key, None))
+        if not self._blocks:
+            self.used_bytes = 0  # An interrupt may have left a charge behind.
         return len(keys)
 
     def remove(self, filename: str) -> int:
@@ -94,8 +100,8 @@ class MemoryTier:
             dropped = 0
             self._next_expiry = NEVER
             for keys in list(self._files.values()):
-                # The base class looks up without renewing recency.
-                expiry = min(Cache.__getitem__(self._blocks, key).expires_at for key in keys)
+                blocks = filter(None, map(self._blocks.get, list(keys)))
+                expiry = min((block.expires_at for block in blocks), default=NEVER)
                 if now > expiry:
                     dropped += self._drop(list(keys))
                 else:

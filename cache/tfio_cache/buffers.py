@@ -44,8 +44,8 @@ def copy(target: memoryview, source: memoryview) -> None:
     if len(target) < _LEAST_MAPPED_BYTES:
         target[:] = source
     else:
-        first_bytes = ctypes.c_char.from_buffer(target), ctypes.c_char.from_buffer(source)
-        ctypes.memmove(*map(ctypes.byref, first_bytes), min(len(target), len(source)))
+        to, start = ctypes.c_char.from_buffer(target), ctypes.c_char.from_buffer(source)
+        ctypes.memmove(ctypes.addressof(to), ctypes.addressof(start), min(len(target), len(source)))
 
 
 def release_idle() -> None:
@@ -64,6 +64,8 @@ class Sink:
         self._unfilled = deque(blocks)
         self.received_bytes = 0
         """Also counts what did not fit."""
+        self.retries = 0
+        """For a fetch to count the requests that it repeats and does not report otherwise."""
 
     def append(self, piece: Bytes) -> None:
         rest = memoryview(piece).cast("B") if len(piece) else memoryview(b"")

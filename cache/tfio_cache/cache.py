@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from tfio_cache.blockfile import BlockFile
 from tfio_cache.buffers import StreamingFetch, release_idle
@@ -18,7 +19,7 @@ from tfio_cache.keys import MIB, Clock, Fetch, Scan, Version
 from tfio_cache.loader import Loader
 from tfio_cache.memory import MemoryBlock, MemoryTier
 from tfio_cache.notes import Notes
-from tfio_cache.process import finish_at_exit, reset_after_fork
+from tfio_cache.process import finish_at_exit, reset_after_fork, start_thread
 from tfio_cache.report import Reporter, process_stats
 from tfio_cache.scheduler import Scheduler
 from tfio_cache.stats import Stats
@@ -74,7 +75,7 @@ class BlockCache:
         self._files: weakref.WeakSet[CachedFile] = weakref.WeakSet()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._lock = threading.RLock()  # Guards _files and _loaders.
-        self._chores_started = False
+        self._chores = threading.Lock()  # Held by the thread that does them.
         reset_after_fork(self)
 
     def after_fork(self) -> None:
@@ -83,7 +84,7 @@ class BlockCache:
         self.memory = self.memory.for_child(self.counters)
         self.scheduler = Scheduler(self.scheduler.connections, self.readahead_bytes)
         self._lock = threading.RLock()
-        self._chores_started = False
+        self._chores = threading.Lock()
         if self.disk:
             self.disk.stats = self.counters
             self.writer = Writer(self.disk)
@@ -184,16 +185,15 @@ class BlockCache:
         self.reporter.report(self.counters, self.disk)
 
     def start_chores(self) -> None:
-        if not self._chores_started:
-            self._chores_started = True
+        if not self._chores.locked():
             finish_at_exit(self)
-            threading.Thread(
-                target=_do_chores, args=(weakref.ref(self),), name="tfio-chores", daemon=True
-            ).start()
+            start_thread(partial(_do_chores, weakref.ref(self), self._chores), "tfio-chores")
 
 
-def _do_chores(reference: weakref.ref[BlockCache]) -> None:
+def _do_chores(reference: weakref.ref[BlockCache], post: threading.Lock) -> None:
     """Prunes and reports hits for as long as the cache exists."""
+    if not post.acquire(blocking=False):
+        return
     while True:
         time.sleep(_CHORE_SECONDS)
         cache = reference()

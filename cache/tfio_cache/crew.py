@@ -7,9 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
-from tfio_cache.process import reset_after_fork
+from tfio_cache.process import reset_after_fork, start_thread
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _MOST_HELPERS = min(_CORES - 1, 3)  # A few threads saturate the memory bus.
@@ -32,7 +33,9 @@ class Crew:
         The caller works too, and does not wait for a helper busy elsewhere. No action outlasts the call.
         """
         rest, done, actions = deque(items), set(), [action]
-        shifts = [threading.Lock() for _ in range(_MOST_HELPERS)]
+        started = sum(start_thread(self._serve, "tfio-copy") for _ in range(len(self._unhired)))
+        helpers = min(_MOST_HELPERS - len(self._unhired) + started, _MOST_HELPERS)
+        shifts = [threading.Lock() for _ in range(helpers)]
 
         def work() -> None:
             with suppress(IndexError):
@@ -45,12 +48,9 @@ class Crew:
             with shift, suppress(Exception):
                 work()
 
-        for shift in shifts:
-            self._calls.put(lambda shift=shift: help_out(shift))  # type: ignore[misc]
-            with suppress(IndexError, RuntimeError):
-                self._unhired.pop()
-                threading.Thread(target=self._serve, name="tfio-copy", daemon=True).start()
         try:
+            for shift in shifts:
+                self._calls.put(partial(help_out, shift))
             work()
         finally:
             rest.clear()
@@ -61,6 +61,10 @@ class Crew:
         return done
 
     def _serve(self) -> None:
+        try:
+            self._unhired.pop()
+        except IndexError:
+            return
         while True:
             self._calls.get()()
 

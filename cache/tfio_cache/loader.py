@@ -156,12 +156,7 @@ class Loader:
         cache.scheduler.hold(request)
         self.writes.add(written)
         assert cache.writer is not None
-        try:
-            cache.writer.submit(
-                Delivery(self._version, blocks, stamp, *times, self.scan, self._current_at), done
-            )
-        except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
-            done(False)
+        cache.writer.submit(Delivery(self._version, blocks, stamp, *times, self.scan, self._current_at), done)
         if request.overdrawn:
             written.wait()
 
@@ -179,6 +174,7 @@ class Loader:
                 self._fetch.run(offset, size, sink)
             else:
                 sink.append(self._fetch(offset, size))
+            stats.retries += sink.retries
             stats.record_fetch(time.monotonic() - began)
             stats.bytes_fetched += sink.received_bytes
             if sink.received_bytes == size:

@@ -1,11 +1,13 @@
-"""Hooks for the life of the process: forks and exit."""
+"""Hooks for the life of the process: threads, forks and exit."""
 
 from __future__ import annotations
 
 import atexit
 import os
 import sys
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -22,6 +24,19 @@ class Finishing(Protocol):
 _fork_aware: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _finishing: weakref.WeakSet[Finishing] = weakref.WeakSet()
 _hooked_pid = 0
+
+
+def start_thread(target: Callable[[], None], name: str) -> bool:
+    """False if no thread can be started. After Ctrl-C it may run or not, so threads count themselves."""
+    handling = sys.exception()
+    try:
+        threading.Thread(target=target, name=name, daemon=True).start()
+    except RuntimeError as error:
+        # An interrupt within `start` can make it release a lock that it does not hold.
+        if error.__context__ is not None and error.__context__ is not handling:
+            raise error.__context__ from None
+        return False
+    return True
 
 
 def reset_after_fork(owner: ForkAware) -> None:

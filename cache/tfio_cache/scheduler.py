@@ -6,10 +6,12 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from weakref import WeakValueDictionary
 
 from tfio_cache.memory import Key
+from tfio_cache.process import start_thread
 
 _IDLE_THREAD_SECONDS = 30.0
 _ABANDONED_SECONDS = 5.0
@@ -84,7 +86,7 @@ class Scheduler:
         self.fetching: WeakValueDictionary[Key, Flight] = WeakValueDictionary()
         """Under lock; the flight that fetches or has fetched a block, for other files to share."""
         self._queue: deque[Request] = deque()  # Under lock; urgent requests at the left.
-        self._wakeups: SimpleQueue[None] = SimpleQueue()  # One for each entry of _queue.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # At least one for each entry of _queue.
         self._threads = 0  # Under lock.
         self._busy = 0  # Under lock.
         self._untaken: OrderedDict[Flight, None] = OrderedDict()  # Under lock; finished, oldest first.
@@ -110,16 +112,24 @@ class Scheduler:
         self.used_bytes += size_bytes
 
     def submit(self, request: Request, *, urgent: bool) -> None:
-        """Queues a request; an urgent one, which may be queued already, goes first."""
+        """Queues a request; an urgent one, which may be queued already, goes first.
+
+        Where no thread can be had, the caller runs an urgent request itself, and others wait to become so.
+        """
         with self.lock:
             if request.started:
                 return
-            (self._queue.appendleft if urgent else self._queue.append)(request)
             self._wakeups.put(None)
+            (self._queue.appendleft if urgent else self._queue.append)(request)
             spawn = self._threads < min(self.connections, self._busy + len(self._queue))
-            self._threads += spawn
-        if spawn:
-            threading.Thread(target=self._work, name="tfio-fetch", daemon=True).start()
+        if spawn and not start_thread(self._work, "tfio-fetch"):
+            with self.lock, suppress(ValueError, Empty):
+                if self._threads:
+                    return
+                self._queue.remove(request)
+                self._wakeups.get_nowait()
+            if urgent:
+                self._run(request)
 
     def release(self, flight: Flight) -> None:
         """The reader has taken the block, or no longer wants it."""
@@ -135,6 +145,10 @@ class Scheduler:
         flight.charged = 0
 
     def _work(self) -> None:
+        with self.lock:
+            if self._threads == self.connections:
+                return
+            self._threads += 1
         while True:
             try:
                 self._wakeups.get(timeout=_IDLE_THREAD_SECONDS)
@@ -144,12 +158,14 @@ class Scheduler:
                         self._threads -= 1
                         return
             else:
-                self._run_next()
+                self._run()
 
-    def _run_next(self) -> None:
+    def _run(self, request: Request | None = None) -> None:
+        """By default, the first in the queue."""
         with self.lock:
-            request = self._queue.popleft()
-            if request.started:
+            if request is None and self._queue:
+                request = self._queue.popleft()
+            if request is None or request.started:
                 return
             request.started = True
             self._busy += 1

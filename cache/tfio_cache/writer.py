@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tfio_cache.disk import Delivery, DiskTier
+from tfio_cache.process import start_thread
 
 _GROUP_BLOCKS = 32
 _IDLE_SECONDS = 30.0
@@ -29,29 +30,37 @@ class Writer:
     def submit(self, delivery: Delivery, done: Done) -> None:
         """`done` is always called, with whether all the blocks were kept."""
         with self._changed:
-            if self._threads < min(_MOST_THREADS, len(self._queue) + 1):
-                threading.Thread(target=self._work, name="tfio-write", daemon=True).start()
-                self._threads += 1
             self._queue.append((delivery, done))
             self._changed.notify()
+            spawn = self._threads < min(_MOST_THREADS, len(self._queue))
+        if spawn and not start_thread(self._work, "tfio-write"):
+            while not self._threads and self._queue:
+                self._write_group()
 
     def _work(self) -> None:
-        while self._write_next():
-            pass
+        with self._changed:
+            if self._threads == _MOST_THREADS:
+                return
+            self._threads += 1
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
+                    self._threads -= 1
+                    return
+            self._write_group()
 
-    def _write_next(self) -> bool:
+    def _write_group(self) -> None:
         group: list[tuple[Delivery, Done]] = []
         with self._changed:
-            if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
-                self._threads -= 1
-                return False
             while self._queue and sum(len(delivery.blocks) for delivery, _ in group) < _GROUP_BLOCKS:
                 group.append(self._queue.popleft())
+        if not group:
+            return
         kept = [False] * len(group)
         try:
             kept = self._disk.store([delivery for delivery, _ in group])
         except Exception as error:
             self._disk.warn(error)
-        for (_, done), whole in zip(group, kept, strict=True):
-            done(whole)
-        return True
+        finally:
+            for (_, done), whole in zip(group, kept, strict=True):
+                done(whole)

@@ -26,6 +26,7 @@ _MIN_REQUEST_BYTES = MIB
 _MAX_REQUEST_BYTES = 8 * MIB
 _MAX_REQUEST_BLOCKS = 64  # Each holds a descriptor while it is written.
 _SHARED_COPY_BYTES = 3 * MIB  # Below this, waking a helper takes as long as the copy.
+_INTERRUPTS = (KeyboardInterrupt, SystemExit)
 PROMOTE_AFTER_READS = 64  # By then, small reads from disk have cost as much as loading the block would.
 
 
@@ -277,12 +278,16 @@ class CachedFile:
         data = flight.data
         if flight.error is not None:
             with cache.scheduler.lock:
-                ours = flight.wanted
+                # Where no thread could be started the reader made the fetch, and may have been interrupted.
+                raising = flight.wanted and (flight.request.needed or isinstance(flight.error, _INTERRUPTS))
                 # The rest of the failed request is asked for afresh, too.
                 for other in list(self._flights.values()):
                     if other.error is flight.error:
                         cache.scheduler.release(other)
-            if ours and flight.request.needed:
+                    elif raising:
+                        # This read's other requests may fail too, which a later read must not hear of.
+                        other.request.needed = False
+            if raising:
                 raise flight.error
             return None, False
         if data is None:

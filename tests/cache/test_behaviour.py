@@ -360,3 +360,19 @@ def test_a_scan_of_twice_the_cache_keeps_half(tmp_path):
         fetches.append(len(origin.calls))
     assert fetches[0] == 200
     assert max(fetches[1:]) <= 108
+
+
+def test_a_failed_read_leaves_no_error_for_the_next():
+    origin, cache = Origin(8 * BLOCK), BlockCache(block_bytes=BLOCK, connections=4, readahead_bytes=8 * BLOCK)
+    together = threading.Barrier(4)
+
+    def outage():
+        together.wait(60)
+        raise ConnectionError("down")
+
+    origin.hook = outage
+    with origin.open(cache) as file:
+        with pytest.raises(ConnectionError):
+            file.read(0, 8 * BLOCK)
+        origin.hook = None
+        assert file.read(0, 8 * BLOCK) == origin.data

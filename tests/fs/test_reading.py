@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -264,3 +265,29 @@ def test_direct_requests_over_tls_check_the_certificate_and_resume(store, tmp_pa
             Wire(1, 5).request("GET", f"{secure.endpoint}/b/k", {}),
         ):
             pass
+
+
+@pytest.mark.parametrize("troubles", [[503], ["reset"], [503, 503]])
+def test_a_direct_request_that_s3fs_repeats_counts_as_a_retry(store, troubles):
+    store.buckets.add("direct")  # Another test has had "b" left to s3fs.
+    with tfio.open(store.put("direct/k", b"data")) as file:
+        before = tfio.get_cache().stats()
+        fail_gets(store, *troubles)
+        assert file.read() == b"data"
+    assert (tfio.get_cache().stats() - before).retries == len(gets(store)) - 1 == len(troubles)
+    assert "amz-sdk-request" not in next(r for r in store.log if r.method == "GET").headers
+
+
+def test_idle_connections_are_bounded_over_all_hosts(monkeypatch):
+    wire, made = Wire(2, 5), []
+
+    def connect(scheme, host):
+        made.append(connection := mock.MagicMock())
+        connection.getresponse().__enter__().configure_mock(length=0, will_close=False)
+        return connection
+
+    monkeypatch.setattr(wire, "_connect", connect)
+    for number in [*range(20), 19, 18]:
+        with wire.request("GET", f"http://host-{number}.invalid/k", {}):
+            pass
+    assert [connection.close.called for connection in made] == [True] * 16 + [False] * 4

@@ -63,6 +63,7 @@ class S3Reader:
                     status = 0
             if status in _VERSION_GONE:
                 raise changed(entry)
+            sink.retries += 1
         sync(self._fs.loop, self._read_through_s3fs, entry, span, sink)
         if status is not None and status < 408:
             self.direct.give_up(bucket)
@@ -80,6 +81,7 @@ class S3Reader:
             if status_of(error) in _VERSION_GONE:
                 raise changed(entry) from None
             raise
+        sink.retries += reply["ResponseMetadata"].get("RetryAttempts", 0)
         body = reply["Body"]
         try:
             whole = f"bytes 0-{reply['ContentLength'] - 1}/{reply['ContentLength']}"

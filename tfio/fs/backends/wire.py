@@ -11,7 +11,6 @@ import select
 import ssl
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -24,6 +23,7 @@ from tfio_cache.process import reset_after_fork
 WIRE_ERRORS = (OSError, http.client.HTTPException)
 _SMALL_BODY_BYTES = 256 << 10
 _TURN_SECONDS = 0.05
+_BUSY_HOSTS = 2  # All hosts together keep as many idle connections as this many could use.
 _IDLE_SECONDS = 10.0  # Stores close idle connections after about twice this.
 
 
@@ -48,7 +48,8 @@ class Wire:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._idle: dict[tuple[str, str], deque[tuple[http.client.HTTPConnection, float]]] = {}
+        # Oldest first, each with its origin and since when. Whoever pops one owns it, so there is no lock.
+        self._idle: dict[http.client.HTTPConnection, tuple[tuple[str, str], float]] = {}
 
     @contextmanager
     def request(
@@ -56,8 +57,7 @@ class Wire:
     ) -> Iterator[http.client.HTTPResponse]:
         """The connection is used again if the reply's body was read to its end."""
         scheme, host, path, query, _ = urlsplit(url)
-        idle = self._idle.setdefault((scheme, host), deque())
-        connection = _take(idle) or self._connect(scheme, host)
+        connection = self._take((scheme, host)) or self._connect(scheme, host)
         try:
             connection.request(method, f"{path}?{query}" if query else path, body, dict(headers))
             with connection.getresponse() as reply:
@@ -68,8 +68,8 @@ class Wire:
         except BaseException:
             connection.close()
             raise
-        if reusable and len(idle) < self._most_idle:
-            idle.append((connection, time.monotonic()))
+        if reusable:
+            self._keep((scheme, host), connection)
         else:
             connection.close()
 
@@ -80,16 +80,21 @@ class Wire:
             )
         return http.client.HTTPConnection(host, timeout=self._timeout_seconds)
 
+    def _take(self, origin: tuple[str, str]) -> http.client.HTTPConnection | None:
+        for connection in reversed(list(self._idle)):
+            if self._idle.get(connection, (None,))[0] == origin and (
+                kept := self._idle.pop(connection, None)
+            ):
+                if time.monotonic() - kept[1] < _IDLE_SECONDS:
+                    return connection
+                connection.close()
+        return None
 
-def _take(idle: deque[tuple[http.client.HTTPConnection, float]]) -> http.client.HTTPConnection | None:
-    while True:
-        try:
-            connection, since = idle.pop()
-        except IndexError:
-            return None
-        if time.monotonic() - since < _IDLE_SECONDS:
-            return connection
-        connection.close()
+    def _keep(self, origin: tuple[str, str], connection: http.client.HTTPConnection) -> None:
+        self._idle[connection] = (origin, time.monotonic())
+        for oldest in list(self._idle)[: -_BUSY_HOSTS * self._most_idle]:
+            if self._idle.pop(oldest, None):
+                oldest.close()
 
 
 def receive(reply: http.client.HTTPResponse, size_bytes: int, sink: Sink) -> None:

@@ -269,3 +269,16 @@ def test_commands_never_hold_a_large_tensor_whole(tmp_path, cli, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 16 * MIB
     finally:
         tracemalloc.stop()
+
+
+def test_the_plain_values_of_a_step_are_shown_but_not_exported(tmp_path, cli):
+    groups = [{"lr": 0.1, "betas": (0.9, float("inf"))}]
+    state = {"w": np.ones(2), "step": 3, "token": "private", "groups": groups, "by": {np.int64(7): None}}
+    tfio.CheckpointManager(tmp_path / "run").save(3, state)
+    with tfio.open_checkpoint(tmp_path / "run") as ckpt:
+        values = {"groups/0/lr": 0.1, "groups/0/betas": [0.9, float("inf")], "by/7": None}
+        assert ckpt.metadata == {"step": 3, "token": "private", **values}
+    assert cli("ckpt", "show", tmp_path / "run", "step").out == "3\n"
+    target = tmp_path / "out.safetensors"
+    assert "token" in strict_json(cli("ckpt", "convert", tmp_path / "run", target, "--json"))["left_out"]
+    assert b"private" not in target.read_bytes()

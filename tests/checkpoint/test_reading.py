@@ -233,3 +233,10 @@ def test_100_000_tensors(tmp_path, format):
     found = load(path)
     assert_same(np.stack([found[f"experts.{number}"] for number in range(len(rows))]), rows)
     assert gc.isenabled()
+
+
+def test_checkpoints_compare_by_identity(tmp_path):
+    path = write(tmp_path, {"w": noise(4)})
+    with tfio.open_checkpoint(path) as first, tfio.open_checkpoint(path) as second:
+        assert [first, second].index(second) == 1
+        assert len({first, second}) == 2

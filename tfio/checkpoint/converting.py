@@ -78,7 +78,7 @@ def convert(
     kept: dict[str, str] = {}
     with storage.writer(urls[0]) as out:
         if format == "safetensors":
-            kept = _metadata(source)
+            kept = source.safetensors_metadata()
             safetensors.write_safetensors(out, tensors, contents, kept)
         elif format == "npz":
             npz.write_npz(cast(IO[bytes], out), tensors, contents)
@@ -153,14 +153,6 @@ def _check_targets(storage: Storage, urls: list[str], source: Checkpoint, overwr
             raise ValueError(f"{entry.label} is part of the source; write to another name")
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "File exists, and overwriting was not asked for", entry.label)
-
-
-def _metadata(source: Checkpoint) -> dict[str, str]:
-    if source.format == "pytorch":
-        return {"format": "pt"}  # Transformers refuses a file without it.
-    if source.format != "safetensors":
-        return {}
-    return {key: value for key, value in source.metadata.items() if isinstance(value, str)}
 
 
 def _cast(

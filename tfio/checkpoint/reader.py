@@ -62,6 +62,7 @@ def _table_at(files: Files, url: UrlLike, step: Located | None) -> Table:
         return table
     if odd := step.checksums.keys() ^ table.tensors.keys():
         raise damaged(file, f"it and the step's manifest disagree on whether it holds {min(odd)!r}")
+    table.metadata, table.is_state = step.values or {}, True
     return table.with_checksums(step.checksums)
 
 
@@ -80,6 +81,10 @@ class Checkpoint(Mapping[str, Array]):
         self.opaque: dict[str, str] = table.opaque
         """What is stored but cannot be read, such as pickled objects; each with a description."""
 
+    # Mapping's own would read every tensor, and then fail to compare arrays.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def __len__(self) -> int:
         return len(self._table.tensors)
 
@@ -94,6 +99,14 @@ class Checkpoint(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.files[0].label}: {self.format}, {len(self)} tensors>"
+
+    def safetensors_metadata(self) -> dict[str, str]:
+        """What the header of a safetensors copy should carry."""
+        if self.format == "pytorch":
+            return {"format": "pt"}  # Transformers refuses a file without it.
+        if self.format != "safetensors" or self._table.is_state:
+            return {}
+        return {key: value for key, value in self.metadata.items() if isinstance(value, str)}
 
     def infos(self) -> list[TensorInfo]:
         """All tensors in the order of their bytes, which is the fastest order to read them in."""

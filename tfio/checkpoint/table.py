@@ -77,6 +77,8 @@ class Table:
     """Named byte ranges with a checksum that no tensor's own covers. Reading everything verifies them."""
     files: list[Entry] = field(default_factory=list)
     """All that the checkpoint consists of; an index comes first."""
+    is_state: bool = False
+    """Whether `metadata` is part of a step's nested state, and not of the file's header."""
 
     def with_checksums(self, crc32c_by_name: Mapping[str, int]) -> Table:
         """Adds checksums that were stored elsewhere, as `write_safetensors` returned them."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfio.checkpoint.runs.base import folder_url, list_folder
 from tfio.checkpoint.runs.manifest import ATTEMPT_NAME, MANIFEST_NAME, STEP_NAME, Manifest
 from tfio.checkpoint.runs.native import TfioRun, read_manifest
-from tfio.checkpoint.runs.state import open_state
+from tfio.checkpoint.runs.state import load_values, open_state
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
 from tfio.fs.urls import join, parent
@@ -21,6 +21,8 @@ class Located(NamedTuple):
     """Each tensor's CRC32C."""
     files: list[tuple[str, int, int | None]] | None = None
     """The URL, size and CRC32C of each file that the step's manifest lists."""
+    values: dict[str, Any] | None = None
+    """What the state holds beside its tensors."""
 
 
 def locate(storage: Storage, url: str) -> Located | None:
@@ -57,7 +59,7 @@ def _in_step(storage: Storage, run: str, manifest: Manifest) -> Located:
     if not manifest.has_state:
         return Located(folder, None, files)
     stored = open_state(storage, run, manifest)
-    return Located(stored.file.url, stored.checksums, files)
+    return Located(stored.file.url, stored.checksums, files, load_values(stored))
 
 
 def has_final_model(names: Iterable[str]) -> bool:

@@ -191,6 +191,29 @@ def branches(tree: Any) -> dict[Any, Any]:
     return {key: node for key, node in tree["items"] if isinstance(key, str | int)}
 
 
+def plain_values(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is not stored as a tensor, named as tensors are. A list of plain values is one value."""
+    items = node if type(node) is list else node.get("items") if type(node) is dict else None
+    if type(node) is dict and node["type"] in _MAPPINGS:
+        children = [(_key_text(key), child) for key, child in node["items"]]
+    elif items and any(
+        type(i) is list or (type(i) is dict and {"items", "tensor"} & i.keys()) for i in items
+    ):
+        children = [(str(index), child) for index, child in enumerate(items)]
+    else:
+        if type(node) is not dict or "tensor" not in node:
+            yield path or "state", rebuild(node if items is None else items, {}, "numpy")
+        return
+    for key, child in children:
+        yield from plain_values(child, f"{path}/{key}" if path else key)
+
+
+def _key_text(key: Any) -> str:
+    """A key such as a NumPy integer is stored as a tensor, and the last part of its name spells it."""
+    name = next(tensor_names(key), None)
+    return str(rebuild(key, {}, "numpy")) if name is None else name.rpartition("/")[2]
+
+
 def rebuild(tree: Any, arrays: Mapping[str, Array], framework: Framework | None = None) -> Any:
     """The state that `tree` describes. It takes over the arrays."""
 

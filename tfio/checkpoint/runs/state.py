@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tfio.checkpoint import loading
@@ -13,7 +15,7 @@ from tfio.checkpoint.runs.base import in_parallel
 from tfio.checkpoint.runs.checked_files import check_crc, stat_listed
 from tfio.checkpoint.runs.documents import read_parsed, seal, unseal
 from tfio.checkpoint.runs.manifest import Manifest, StoredFile
-from tfio.checkpoint.runs.nested import Flattened, Framework, branches, rebuild, tensor_names
+from tfio.checkpoint.runs.nested import Flattened, Framework, branches, plain_values, rebuild, tensor_names
 from tfio.crc32c import crc32c
 from tfio.errors import DataLossError
 from tfio.fs.entry import Entry, redact
@@ -101,7 +103,19 @@ def load_state(
             raise damaged(stored.file, f"it and {TREE_NAME} disagree on whether it holds {min(odd)!r}")
         tensors = table.with_checksums(stored.checksums).tensors
         arrays = loading.load(files, [tensors[name] for name in tensor_names(tree)])
-    try:
+    with _reading_tree(stored):
         return rebuild(tree, arrays, framework)
+
+
+def load_values(stored: StoredState) -> dict[str, Any]:
+    """The numbers, text and the like, by name."""
+    with _reading_tree(stored):
+        return dict(plain_values(stored.tree))
+
+
+@contextmanager
+def _reading_tree(stored: StoredState) -> Iterator[None]:
+    try:
+        yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise damaged(stored.file, f"{TREE_NAME} beside it is malformed: {error!r:.200}") from None

@@ -102,10 +102,6 @@ class Store:
                 pieces.append(file.read())
         return b"".join(pieces)
 
-    def count(self, name: str, amount: int = 1) -> None:
-        with self.lock:
-            self.counts[name] += amount
-
     def new_file(self) -> BinaryIO:
         return open(os.path.join(self._folder, uuid.uuid4().hex), "wb")
 

@@ -77,8 +77,9 @@ class Handler(socketserver.StreamRequestHandler):
         store, request = self.store, self.now
         if request.bucket == "-":  # The counts, for clients in other processes.
             return self.reply(200, json.dumps(store.counts), wait=False)
-        store.count("requests")
-        store.count(request.method)
+        self.counts = store.counts  # Whoever replaces the counter does not see replies that began before.
+        self.count("requests")
+        self.count(request.method)
         if store.log is not None:
             store.log.append(request)
         if request.headers.get("expect") == "100-continue":
@@ -102,6 +103,10 @@ class Handler(socketserver.StreamRequestHandler):
                 ]()
         finally:
             store.let_go(upload)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self.store.lock:
+            self.counts[name] += amount
 
     def pace(self, moved_bytes: int) -> None:
         store = self.store
@@ -133,7 +138,7 @@ class Handler(socketserver.StreamRequestHandler):
         with self.store.new_file() as file:
             while done < length and (found := self.rfile.readinto(buffer[: length - done])):
                 done += file.write(buffer[:found])
-        self.store.count("bytes_received", done)
+        self.count("bytes_received", done)
         upload = self.store.hold([(file.name, done)])
         if done < length:
             self.store.let_go(upload)
@@ -187,7 +192,7 @@ class Handler(socketserver.StreamRequestHandler):
                     while at < (stop := min(end, part_start + size)):
                         stop = min(stop, at + _SLICE_BYTES)
                         self.pace(stop - start)
-                        self.store.count("bytes_sent", stop - at)
+                        self.count("bytes_sent", stop - at)
                         if self.trouble == "flip" and at == start:
                             data = bytearray(os.pread(file.fileno(), stop - at, at - part_start))
                             data[len(data) // 2] ^= 0xFF

@@ -3,6 +3,7 @@
 import os
 import sys
 import uuid
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -55,7 +56,7 @@ def store(_store, monkeypatch):
     """An empty loopback S3 store with the bucket `b`, which counts requests and can inject faults."""
     _point_at(_store.endpoint, monkeypatch)
     _store.fault, _store.log = None, []
-    _store.counts.clear()
+    _store.counts = Counter()
     _store.uploads.clear()
     _store.buckets = {"b"}
     while _store.objects:

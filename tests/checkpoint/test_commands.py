@@ -282,3 +282,14 @@ def test_the_plain_values_of_a_step_are_shown_but_not_exported(tmp_path, cli):
     target = tmp_path / "out.safetensors"
     assert "token" in strict_json(cli("ckpt", "convert", tmp_path / "run", target, "--json"))["left_out"]
     assert b"private" not in target.read_bytes()
+
+
+def test_convert_never_overwrites_its_source_under_another_spelling(tmp_path, cli):
+    source = tmp_path / "m.safetensors"
+    save_file(MODEL, source)
+    (tmp_path / "link").symlink_to(tmp_path)
+    result = cli(
+        "ckpt", "convert", source, tmp_path / "link/m.safetensors", "--overwrite", "--include", "step"
+    )
+    assert "part of the source" in result.err
+    assert load_file(source).keys() == MODEL.keys()

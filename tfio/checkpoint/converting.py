@@ -11,6 +11,7 @@ import numpy as np
 
 from tfio.checkpoint import dtypes
 from tfio.checkpoint.dtypes import Array, DType, name_of
+from tfio.checkpoint.files import real_url
 from tfio.checkpoint.formats import npz, safetensors, tensorflow
 from tfio.checkpoint.reader import Checkpoint
 from tfio.checkpoint.selection import select
@@ -149,7 +150,7 @@ def _check_targets(storage: Storage, urls: list[str], source: Checkpoint, overwr
             raise IsADirectoryError(
                 errno.EISDIR, "Is a folder; name the file or prefix to write", entry.label
             )
-        if any(file.url == entry.url for file in source.files):
+        if any(real_url(file.url) == real_url(entry.url) for file in source.files):
             raise ValueError(f"{entry.label} is part of the source; write to another name")
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "File exists, and overwriting was not asked for", entry.label)

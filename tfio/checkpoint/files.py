@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -89,6 +90,11 @@ class Files:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def real_url(url: str) -> str:
+    """One spelling for all the local paths that lead to a file."""
+    return os.path.realpath(url) if url.startswith("/") else url
 
 
 def read_exactly(source: Source, offset: int, out: memoryview) -> None:

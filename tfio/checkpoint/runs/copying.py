@@ -8,6 +8,7 @@ import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tfio.checkpoint.files import real_url
 from tfio.checkpoint.finding import SAVED_MODEL_NAMES
 from tfio.checkpoint.formats.tf_state import STATE_NAME
 from tfio.checkpoint.reader import open_with
@@ -135,8 +136,7 @@ class Copy:
 def plan_copy(storage: Storage, source: str, target: str, wanted: Sequence[str] = ()) -> Copy:
     """A run's complete checkpoints, or those `wanted`; otherwise the one checkpoint that `source` names."""
     url, folder = folder_url(source), folder_url(target)
-    real = [os.path.realpath(each) if is_local(each) else each for each in (url, folder)]
-    if real[0] == real[1]:
+    if real_url(url) == real_url(folder):
         raise ValueError(f"{redact(url)} is both the source and the target")
     if not wanted and (manifest := step_at(storage, url)):
         url, wanted = parent(url), [str(manifest.step)]

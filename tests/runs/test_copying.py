@@ -140,3 +140,20 @@ def test_a_saved_model_is_copied_whole_when_its_graph_is_named(tmp_path, cli):
     cli("ckpt", "convert", tmp_path / "w.safetensors", tmp_path / "a/variables/variables")
     assert cli("ckpt", "cp", tmp_path / "a/saved_model.pb", tmp_path / "b").status == 0
     assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_a_half_copied_step_does_not_push_a_sound_one_out(root, cli):
+    run = save_steps(CheckpointManager(root), [1, 2, 3])
+    put(run.url_of(3), {"state.safetensors": "cut"})
+    statuses = [saved["status"] for saved in report(cli, "ls", root)["checkpoints"]]
+    assert statuses == ["complete", "complete", "unreadable"]
+    report(cli, "prune", root, "--keep-last", 1, "-y")
+    assert run.steps() == [2, 3]
+    report(cli, "rm", root, 3, "-y")
+    assert not [name for name in files_in(root) if name.startswith("step-00000003")]
+    assert identify(run.restore()) == (2, 0)
+
+
+def test_an_empty_tensorflow_index_does_not_push_a_sound_one_out(tmp_path, cli):
+    put(tensorflow_run(tmp_path, [1, 2, 3]), {"ckpt-3.index": ""})
+    assert report(cli, "prune", tmp_path, "--keep-last", 1, "-y")["runs"][0]["deleted"] == ["ckpt-1"]

@@ -60,7 +60,7 @@ class TfioRun(Run):
         """By step, in order."""
 
     def survey(self) -> list[Saved]:
-        committed = self.committed()
+        committed = [saved for saved in in_parallel(self._with_files_checked, self.manifests) if saved]
         used = {saved.folder for saved in committed}
         others = [name for name in self.folders if name not in used and ATTEMPT_NAME.fullmatch(name)]
         attempts = [saved for saved in in_parallel(self._attempt, others) if saved]
@@ -111,6 +111,23 @@ class TfioRun(Run):
             files = self.described([file])
             return Saved(step_name(step), step, file.mtime, files, "unreadable", spared=str(error))
         return saved_from(manifest, file.size)
+
+    def _with_files_checked(self, step: int) -> Saved | None:
+        """An unfinished copy can hold a manifest without its files, and must not push a sound step out."""
+        saved = self.committed_step(step)
+        if saved is None or saved.folder is None:
+            return saved
+        there = {file[:2] for file in self.described(self.files_below(saved.folder))}
+        if lost := [file for file in saved.files[1:-1] if file[:2] not in there]:  # Not the marker.
+            with suppress(FileNotFoundError, DataLossError):
+                if read_manifest(self.storage, self.url, step).folder == saved.folder:
+                    saved.status = "unreadable"
+                    saved.spared = f"{join(self.label, lost[0].name)}: missing, or not of its listed size"
+                    return saved
+            # It was rotated away or overwritten meanwhile.
+            now = TfioRun(self.storage, self.url)
+            return now.committed_step(step) if step in now.manifests else None
+        return saved
 
     def _attempt(self, name: str) -> Saved | None:
         entries = self.files_below(name)

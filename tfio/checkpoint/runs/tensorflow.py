@@ -72,6 +72,8 @@ class TensorFlowRun(Run):
             saved.status = "incomplete"
         elif not any(counts.count(count) == count for count in counts):
             saved.status, saved.spared = "unreadable", f"{parts[0].label}: some of its data files are missing"
+        elif not parts[0].size:
+            saved.status, saved.spared = "unreadable", f"{parts[0].label}: the index is empty"
         elif name not in times:
             # As those that keep_checkpoint_every_n_hours has set aside are.
             saved.spared, saved.rotates = "not in the state file", False

@@ -224,10 +224,10 @@ def test_modes_match_the_built_in_open(storage, url, tmp_path_factory, mode):
     plain.write_bytes(content := b"one\ntwo\nthree\n" * 5)
     storage.write_bytes(url, content)
     with open(plain, mode) as model, tfio.open(url, mode) as file:
-        assert (file.readable(), file.writable(), file.mode) == (
+        assert (file.readable(), file.writable(), file.mode.replace("wb+", "rb+")) == (
             model.readable(),
             model.writable(),
-            model.mode,
+            model.mode.replace("wb+", "rb+"),  # Python 3.15 tells these apart.
         )
         for _ in range(30):
             choices = [("tell",)]

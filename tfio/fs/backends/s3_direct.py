@@ -25,6 +25,7 @@ from tfio_cache.keys import Bytes
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]+)/s3/aws4_request,")
 _TEACHERS = ("GetObject", "HeadObject", "ListObjectsV2", "PutObject", "CreateMultipartUpload")
 _COPIED_HEADERS = {"user-agent", "x-amz-request-payer", "x-amz-expected-bucket-owner"}
+_REST_SECONDS = 300.0
 _CREDENTIAL_SECONDS = 30.0  # botocore renews credentials ten minutes or more before they expire.
 
 
@@ -46,6 +47,7 @@ class DirectS3:
         verify = getattr(client._endpoint.http_session, "_verify", True)
         self._wire = Wire(connections, config.read_timeout, verify and get_cert_path(verify))
         self._routes: dict[str, Route | None] = {}
+        self._resting_until: dict[str, float] = {}
         self._credentials: tuple[Any, float] = (None, 0.0)
         if not config.client_cert and not config.proxies and "session" not in fs.storage_options:
             for operation in _TEACHERS:
@@ -59,16 +61,18 @@ class DirectS3:
         asked = context.get("input_params", {})
         if not response_dict or response_dict["status_code"] >= 300 or "tfio_sent" not in context:
             return
-        if asked.get("Bucket") not in self._routes:
+        bucket = asked.get("Bucket")
+        if bucket not in self._routes and time.monotonic() >= self._resting_until.get(bucket, 0.0):
             url, headers = context["tfio_sent"]
-            self._routes[asked.get("Bucket")] = _route(url, headers, asked.get("Key", ""))
+            self._routes[bucket] = _route(url, headers, asked.get("Key", ""))
 
     def knows(self, bucket: str) -> bool:
         return self._routes.get(bucket) is not None
 
     def give_up(self, bucket: str) -> None:
-        """Leaves a bucket to s3fs, which succeeded where a direct request was refused."""
-        self._routes[bucket] = None
+        """Leaves a bucket to s3fs for a while, since that succeeded where a direct request was refused."""
+        self._resting_until[bucket] = time.monotonic() + _REST_SECONDS
+        self._routes.pop(bucket, None)
 
     def request(
         self,

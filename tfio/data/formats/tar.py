@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -55,8 +55,7 @@ class Tar(Framed):
                 window.advance(used)
                 walk = Walk(window, 0)
                 try:
-                    for member in walk.files():
-                        grouping.add(member, window.offset)
+                    grouping.add(walk.files(), window.offset)
                     finished = walk.ended or window.last
                     if (
                         finished
@@ -112,23 +111,26 @@ class _Grouping:
         self._shapes: dict[tuple[bytes, ...], frozenset[bytes]] = {}  # So that samples share their sets.
         self._extensions: set[bytes] = set()
 
-    def add(self, member: Member, window_offset: int) -> None:
-        name, first, start, end = member
-        base = name.rfind(b"/") + 1
-        dot = name.find(b".", base)
-        if dot <= base:  # No extension, or a hidden file such as macOS adds.
-            if dot < 0 and base < len(name):
-                self.unnamed = name
-            return
-        key, extension = name[:dot], name[dot + 1 :].lower()
-        if key != self._key:
-            self.close_sample(window_offset)
-            self._key, self._first = key, first
-        elif extension in self._fields:
-            raise BadTar(window_offset + first, f"the sample has {text_of(name)!r} twice")
-        elif end - self._first > MAX_SAMPLE_BYTES:
-            raise BadTar(window_offset + first, f"a sample is over the limit of {MAX_SAMPLE_BYTES} bytes")
-        self._fields[extension] = (start, end)
+    def add(self, members: Iterable[Member], window_offset: int) -> None:
+        fields = self._fields
+        for name, first, start, end in members:
+            folder, slash, base = name.rpartition(b"/")
+            key, dot, extension = base.partition(b".")
+            if not (key and dot):  # No extension, or a hidden file such as macOS adds.
+                if key:
+                    self.unnamed = name
+                continue
+            if slash:
+                key = folder + slash + key
+            extension = extension.lower()
+            if key != self._key:
+                self.close_sample(window_offset)
+                self._key, self._first, fields = key, first, self._fields
+            elif extension in fields:
+                raise BadTar(window_offset + first, f"the sample has {text_of(name)!r} twice")
+            elif end - self._first > MAX_SAMPLE_BYTES:
+                raise BadTar(window_offset + first, f"a sample is over the limit of {MAX_SAMPLE_BYTES} bytes")
+            fields[extension] = (start, end)
 
     def close_sample(self, window_offset: int) -> None:
         key, fields = self._key, self._fields

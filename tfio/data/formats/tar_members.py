@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import NoReturn
+
+from isal import isal_zlib
 
 from tfio.data.formats.framed import Window
 
@@ -15,8 +16,9 @@ MAX_EXTENSION_BYTES = 1 << 20
 """Of one pax header or GNU long name."""
 MAX_SAMPLE_BYTES = 1 << 30
 
-# Name, size, checksum, type, magic, name prefix.
-_HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
+# Name, size, checksum, type, and whether there is a name prefix.
+_HEADER = struct.Struct("100s24x12s12x8sc188x?")
+_PREFIX = struct.Struct("257x6s82x155s")  # Magic, name prefix.
 _ZEROS = bytes(BLOCK_BYTES)
 _ADLER_MODULUS = 65521
 _REGULAR = frozenset([b"0", b"\0", b"7"])
@@ -46,11 +48,11 @@ class Walk:
         """The regular files. Folders and devices are passed over."""
         data = self._window.data.data
         available = len(data)
-        unpack, adler32 = _HEADER.unpack_from, zlib.adler32
+        unpack, adler32 = _HEADER.unpack_from, isal_zlib.adler32
         at = self.position
         long_name, long_size = None, None
         while (start := at + BLOCK_BYTES) <= available:
-            name, size_field, checksum, kind, magic, prefix = unpack(data, at)
+            name, size_field, checksum, kind, prefixed = unpack(data, at)
             # Adler-32's low half is 1 plus the sum of the bytes, and far quicker to get than sum().
             if adler32(data[at:start]) & 0xFFFF != _adler_for(checksum):
                 if data[at:start] != _ZEROS:
@@ -90,8 +92,10 @@ class Walk:
                     name = long_name
                 else:
                     name = name.partition(b"\0")[0]
-                    if prefix[0] and magic == b"ustar\0":
-                        name = prefix.partition(b"\0")[0] + b"/" + name
+                    if prefixed:
+                        magic, prefix = _PREFIX.unpack_from(data, at)
+                        if magic == b"ustar\0":
+                            name = prefix.partition(b"\0")[0] + b"/" + name
                 if kind in _REGULAR:
                     yield name, self.position, start, end
                 elif kind not in b"3456VD":

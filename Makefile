@@ -17,7 +17,7 @@ lint: .venv/has-test .venv/has-lint
 # The peers get a network namespace with nothing but loopback, once their environments are installed.
 bench: .venv/has-bench
 	$(BIN)/python -m bench --prepare
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m bench --rounds 5 --publish'
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m bench --publish'
 
 stress: .venv/has-test
 	$(BIN)/python -m tests.stress.run --seconds 600 --seed $${SEED:-2}

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import os
 import pickle
+import signal
 from types import ModuleType
 
 from bench.harness import QUIET_CLOUD, WORK, Bench, Result
@@ -50,6 +51,8 @@ def main() -> None:
         "--publish", action="store_true", help="write each suite's last whole run to docs/performance.md"
     )
     arguments = parser.parse_args()
+    # A shell starts background jobs with Ctrl-C ignored, and child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     saved = WORK / "results"
     saved.mkdir(parents=True, exist_ok=True)
     for name in arguments.suites or SUITES:

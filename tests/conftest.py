@@ -1,6 +1,7 @@
 """Every test gets its own cache folder and settings, and can reach no real cloud."""
 
 import os
+import signal
 import sys
 import uuid
 from collections import Counter
@@ -21,6 +22,8 @@ for name in [
 ]:
     del os.environ[name]
 os.environ.update(QUIET_CLOUD, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull)
+# A shell starts background jobs with Ctrl-C ignored, and child processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -156,7 +156,7 @@ def cp(
         )
     for name, new in copied.items():
         say(f"{name}: {'copied' if new else 'already there'}")
-    say(f"Verified {size_text(copy.size)} in {redact(copy.target)}")
+    say(f"Copied and read back {size_text(copy.size)} in {redact(copy.target)}")
     if copy.left_out:
         say(f"Left out, as they are not complete checkpoints of the run: {names_text(copy.left_out)}")
 

@@ -65,13 +65,6 @@ class Block:
     def take(self, rows: Numbers) -> Block:
         return self._like({name: columns.take(c, rows) for name, c in self.columns.items()}, self.ids[rows])
 
-    def without_holes(self) -> Block:
-        if not self.has_holes:
-            return self
-        block = self.take(np.flatnonzero(self.ids >= 0))
-        block.has_holes = False
-        return block
-
     def batch(self, start: int, stop: int) -> Batch:
         rows = slice(start, stop)
         if self.is_plain:

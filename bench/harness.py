@@ -212,6 +212,11 @@ def wake_memory(size_bytes: int = 1280 << 20) -> None:
         memory[::4096] = bytes(size_bytes // 4096)
 
 
+def resident_mib(field: Literal["VmRSS", "VmHWM"]) -> float:
+    """This process's memory, now or at its peak. `getrusage` would include the peak of its parent."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def timed(action: Callable[[], object]) -> float:
     began = time.perf_counter()
     action()

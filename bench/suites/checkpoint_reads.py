@@ -11,7 +11,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.harness import ROOT, Bench, call, generated, scratch, start, timed, upload, wake_memory
+from bench.harness import (
+    ROOT,
+    Bench,
+    call,
+    generated,
+    resident_mib,
+    scratch,
+    start,
+    timed,
+    upload,
+    wake_memory,
+)
 
 MIB = 1 << 20
 SIZE = 512 * MIB
@@ -156,11 +167,6 @@ def digest(url: str) -> int:
     for _, array in sorted(load_tfio(url).items()):
         total.update(array)
     return total.intdigest()
-
-
-def resident_mib(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
 def memory_growth(url: str, streaming: bool) -> float:

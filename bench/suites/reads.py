@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import random
-import resource
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 from unittest import mock
 
-from bench.harness import Bench, call, generated, scratch, start, timed, upload, wake_memory
+from bench.harness import Bench, call, generated, resident_mib, scratch, start, timed, upload, wake_memory
 from bench.store import Store, self_signed
 
 MIB = 1 << 20
@@ -109,10 +108,10 @@ def memory_growth(urls: list[str]) -> float:
     import tfio
 
     opener("tfio", urls[0])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = resident_mib("VmRSS")
     for url in urls:
         drain(tfio.open(url))
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return resident_mib("VmHWM") - before
 
 
 def big_file() -> Path:

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import os
 import random
-import resource
 
-from bench.harness import Bench, Result, call, scratch, timed
+from bench.harness import Bench, Result, call, resident_mib, scratch, timed
 
 BLOCKS = 1_000_000
 BLOCKS_PER_FILE = 1000
 BLOCK_BYTES = 64
 DISK_BYTES = BLOCKS * 4096
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def read_files(folder: str, numbers: range, blocks: int = BLOCKS_PER_FILE) -> tuple[float, float]:
@@ -30,7 +25,7 @@ def read_files(folder: str, numbers: range, blocks: int = BLOCKS_PER_FILE) -> tu
             ) as file:
                 file.read(0, file.size)
 
-    return timed(read), peak_mib()
+    return timed(read), resident_mib("VmHWM")
 
 
 def read_scattered(url: str) -> float:
@@ -40,7 +35,7 @@ def read_scattered(url: str) -> float:
         for offset in random.Random(0).sample(range(file.size - 4096), 50):
             file.seek(offset)
             assert file.read(4096) == bytes(4096)
-    return peak_mib()
+    return resident_mib("VmHWM")
 
 
 def many_blocks(bench: Bench) -> None:

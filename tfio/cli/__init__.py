@@ -45,7 +45,7 @@ def main() -> None:
     except typer.Abort:
         _fail("nothing was changed", 1)
     except typer.TyperException as error:
-        message = error.format_message()  # type: ignore[attr-defined]
+        message = error.format_message()
         if message.startswith("Usage:"):  # A group was named without a command.
             print(message, file=sys.stderr)
             sys.exit(2)

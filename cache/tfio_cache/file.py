@@ -309,6 +309,10 @@ class CachedFile:
         cache.scheduler.release(flight)
         return block, not flight.shared
 
+    def only_hits(self) -> bool:
+        """Whether it has been read, and nothing has had to be fetched."""
+        return self._visiting >= 0 and not self._requested
+
     def holds(self, index: int) -> bool:
         """Whether a block is cached or on its way."""
         if index in self._flights or index in self._descriptors or index in self._in_hand:

@@ -19,6 +19,7 @@ from tests import servers
 from tests.cache.support import Gate, content
 from tfio.fs.backends.s3_direct import _route
 from tfio.fs.backends.wire import Wire
+from tfio.fs.storage import Storage
 from tfio_cache.holdings import DESCRIPTORS
 
 MIB = 1 << 20
@@ -69,6 +70,18 @@ def test_sequential_reads_are_fetched_ahead_in_large_requests(store):
         assert b"".join(iter(lambda: file.read(300_000), b"")) == data
     assert store.counts["bytes_sent"] == len(data)
     assert len(gets(store)) <= 48
+
+
+def test_readahead_starts_where_a_cached_beginning_ends(store):
+    data = content(MIB) * 48
+    url = store.put("b/k", data)
+    with Storage().source(url) as source:
+        source.read(0, 8 * MIB)
+    store.log.clear()
+    with tfio.open(url) as file:
+        assert b"".join(iter(lambda: file.read(MIB), b"")) == data
+    assert store.counts["bytes_sent"] == len(data)
+    assert len(gets(store)) <= 25
 
 
 def test_random_reads_fetch_only_the_blocks_that_they_touch(store):

@@ -49,4 +49,5 @@ class ReadAhead:
                 source.stream()
                 self._asked_from = offset - offset % source.block_size
             start = max(offset, self._reached)
-            self._reached = max(source.prefetch(start, target - start), 1)
+            # Looking for each block ahead would slow a file that is wholly cached; wait for a first miss.
+            self._reached = 1 if source.only_hits() else max(source.prefetch(start, target - start), 1)

@@ -50,6 +50,10 @@ class Source(ABC):
     def stream(self, streaming: bool = True) -> None:
         """Says that the file is being read once, in order, so its blocks need not stay in memory."""
 
+    def only_hits(self) -> bool:
+        """Whether every read so far was served from the cache."""
+        return False
+
     def discard(self) -> bool:
         """Forgets cached bytes that failed the format's own checksum. True if a second read may differ."""
         return False
@@ -114,6 +118,9 @@ class CachedSource(Source):
 
     def stream(self, streaming: bool = True) -> None:
         self.file.streaming = streaming
+
+    def only_hits(self) -> bool:
+        return self.file.only_hits()
 
     def discard(self) -> bool:
         self.file.discard()

@@ -21,7 +21,7 @@ from tfio.data.options import OnError, Options, Remainder, whole_number
 from tfio.data.passes import DatasetPass, agreed_files, check_state, identity, shared_counts
 from tfio.data.pipeline import Pipeline, Skips, State
 from tfio.data.ranks import Rank, find_rank
-from tfio.data.reading import Files, Reading, goes_through_cache
+from tfio.data.reading import Files, Reading
 from tfio.data.shards import Urls, find_shards
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
@@ -164,9 +164,7 @@ class Dataset(Pipeline):
         storage, entries = self._storage, find_shards(self._storage, self._urls)
         if self._known is None or self._known.entries != entries or not all(e.signature for e in entries):
             format = choose_format(storage, entries, **self._choices)
-            cached = any(
-                goes_through_cache(storage, entry) for entry in {e.url[:3]: e for e in entries}.values()
-            )
+            cached = any(storage.is_cached(entry.url) for entry in {e.url[:3]: e for e in entries}.values())
             indexes = Indexes(storage, format, self._index)
             self._known = Files(
                 entries, Reading(storage, format, indexes, self._options.on_error == "skip", cached)

@@ -94,7 +94,7 @@ class Reading:
         sources = []
         try:
             for entry in entries if self.cached else ():
-                if goes_through_cache(self.storage, entry):
+                if self.storage.is_cached(entry.url):
                     sources.append(self.storage.source(entry, scan=self.scan))
                     self.format.warm(sources[-1])
             yield
@@ -159,11 +159,6 @@ class Files:
         except OSError:
             return False
         return limit_bytes is not None and self.size_bytes > FITTING_SHARE * limit_bytes
-
-
-def goes_through_cache(storage: Storage, entry: Entry) -> bool:
-    backend, _, settings = storage.resolve(entry.url)
-    return backend.cached_by_default if settings.cache is None else settings.cache
 
 
 def sample_label(entries: Sequence[Entry], sample_id: int) -> str:

@@ -135,3 +135,19 @@ def test_a_safetensors_header_must_account_for_every_byte(tmp_path):
     path.write_bytes(whole.replace(b"F32", b"F99", 1))
     with tfio.open_checkpoint(path) as checkpoint:
         assert (list(checkpoint), list(checkpoint.opaque)) == (["b"], ["a"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.bin",
+        "weights.bin training_args.bin",
+        "model.bin optimizer.pt",
+        "adapter_model.bin other.pt",
+        "best.pt tokens.bin",
+        "optimizer.pt",
+    ],
+)
+def test_a_folder_stands_for_its_only_weights(tmp_path, names):
+    with tfio.open_checkpoint(put_folder(tmp_path, dict.fromkeys(names.split(), torch_archive()))) as found:
+        assert found.files[0].name == names.split()[0]

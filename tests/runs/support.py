@@ -1,10 +1,14 @@
 """What the tests of runs share."""
 
+import io
 import json
 import os
 
 import numpy as np
 
+from tests.checkpoint.fuzzing import torch_archive
+from tfio.checkpoint.formats.tensorflow import write_data
+from tfio.checkpoint.table import TensorInfo
 from tfio.fs.storage import Storage
 
 
@@ -76,16 +80,18 @@ def trainer_run(folder, losses, best=None):
         files = {"config.json": "{}", "model.safetensors": weights, "training_args.bin": "arguments"}
         put(
             f"{folder}/checkpoint-{step}",
-            {**files, "optimizer.pt": "", "trainer_state.json": json.dumps(state)},
+            {**files, "optimizer.pt": torch_archive(), "trainer_state.json": json.dumps(state)},
         )
     return folder
 
 
 def tensorflow_run(folder, steps, prefix=""):
-    """The names that tf.train.CheckpointManager leaves; the files hold no tensors."""
+    """The files that tf.train.CheckpointManager leaves."""
     lines = [f'model_checkpoint_path: "{prefix}ckpt-{steps[-1]}"']
     lines += [f'all_model_checkpoint_paths: "{prefix}ckpt-{step}"' for step in steps]
     for step in steps:
-        put(folder, {f"ckpt-{step}.index": "index", f"ckpt-{step}.data-00000-of-00001": f"data {step}"})
+        weights = np.full(3, step)
+        index = write_data(data := io.BytesIO(), [TensorInfo("w", weights.dtype, (3,))], [[weights]])
+        put(folder, {f"ckpt-{step}.index": index, f"ckpt-{step}.data-00000-of-00001": data.getvalue()})
     put(folder, {"checkpoint": "\n".join(lines)})
     return folder

@@ -20,6 +20,7 @@ from tests.runs.support import (
     trainer_run,
 )
 from tfio import CheckpointManager
+from tfio.fs.storage import Storage
 
 BROKEN = "step-00000009.0123456789ab"
 
@@ -77,11 +78,25 @@ def test_latest_fails_without_a_sound_latest_step(tmp_path, cli):
     assert "step-00000002.tfio.json" in result.err
 
 
-def test_the_latest_url_takes_one_listing_and_one_manifest(store, cli):
+@pytest.mark.parametrize("options", [[], ["--url"], ["--json"]], ids=str)
+def test_latest_names_no_checkpoint_with_a_cut_file(root, cli, options):
+    cut = {
+        "tfio": save_steps(CheckpointManager(f"{root}/tfio"), [1, 2]).url_of(2) + "/state.safetensors",
+        "tf": tensorflow_run(f"{root}/tf", [1, 2]) + "/ckpt-2.data-00000-of-00001",
+        "trainer": trainer_run(f"{root}/trainer", {1: 0.5, 2: 0.5}) + "/checkpoint-2/model.safetensors",
+    }
+    for run, url in cut.items():
+        Storage().write_bytes(url, b"cut")
+        result = cli("ckpt", "latest", f"{root}/{run}", *options)
+        assert (result.status, result.out) == (1, "")
+        assert url in result.err
+
+
+def test_the_latest_url_looks_at_one_step_only(store, cli):
     save_steps(CheckpointManager("s3://b/run"), [1, 2, 3])
     store.counts.clear()
     assert cli("ckpt", "latest", "s3://b/run", "--url").out.startswith("s3://b/run/step-00000003.")
-    assert store.counts["requests"] == 2
+    assert store.counts["requests"] == 3
 
 
 def test_names_stay_text(tmp_path, cli):

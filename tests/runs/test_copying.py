@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from tests.checkpoint.fuzzing import TENSORS, torch_archive
 from tests.runs.support import (
     files_in,
     flip,
@@ -157,3 +158,67 @@ def test_a_half_copied_step_does_not_push_a_sound_one_out(root, cli):
 def test_an_empty_tensorflow_index_does_not_push_a_sound_one_out(tmp_path, cli):
     put(tensorflow_run(tmp_path, [1, 2, 3]), {"ckpt-3.index": ""})
     assert report(cli, "prune", tmp_path, "--keep-last", 1, "-y")["runs"][0]["deleted"] == ["ckpt-1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ckpt-3.data-00000-of-00001", b"cut"),
+        ("ckpt-3.index", b"cut"),
+        ("checkpoint-3/model.safetensors", b"cut"),
+        ("checkpoint-3/model.safetensors", None),
+        ("checkpoint-3/optimizer.pt", torch_archive()[:-30]),
+        ("checkpoint-3/optimizer.pt", b""),
+        ("checkpoint-3/model.safetensors.index.json", b'{"weight_map": {"w": "gone.safetensors"}}'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_half_copied_foreign_checkpoint_is_neither_counted_nor_copied(tmp_path, cli, name, content):
+    run = tmp_path / "a"
+    trainer_run(run, dict.fromkeys([1, 2, 3], 0.5)) if "/" in name else tensorflow_run(run, [1, 2, 3])
+    (run / name).unlink() if content is None else put(run, {name: content})
+    assert "is unreadable" in cli("ckpt", "cp", run, tmp_path / "b").err
+    (deleted,) = report(cli, "prune", run, "--keep-last", 1, "-y")["runs"][0]["deleted"]
+    assert deleted.endswith("-1")
+
+
+def write_step(folder):
+    with CheckpointManager(folder).saving(1) as url:
+        put(url, {"model.pt": torch_archive()})
+
+
+def write_npz(folder):
+    folder.mkdir()
+    np.savez_compressed(folder / "m.npz", w=np.random.default_rng(0).random(200))
+
+
+STORAGE = torch_archive().index(TENSORS["w"].tobytes())
+SOURCES = {
+    "TensorFlow run": (lambda folder: tensorflow_run(folder, [1]), "", "*.data-*", 0),
+    "TensorFlow prefix": (lambda folder: tensorflow_run(folder, [1]), "ckpt-1", "*.data-*", 0),
+    "Trainer run": (lambda folder: trainer_run(folder, {1: 0.5}), "", "*/optimizer.pt", STORAGE),
+    "model folder": (lambda folder: put(folder, {"model.bin": torch_archive()}), "", "*", STORAGE),
+    "file of any name": (lambda folder: put(folder, {"weights": torch_archive()}), "weights", "*", STORAGE),
+    "compressed": (write_npz, "m.npz", "*", 700),
+    "another writer's step": (write_step, "", "*/model.pt", STORAGE),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_that_fails_its_own_checksums_is_not_copied_and_replaces_nothing(tmp_path, cli, kind):
+    write, name, pattern, offset = SOURCES[kind]
+    write(source := tmp_path / "a")
+    report(cli, "cp", source / name, tmp_path / "b")
+    before = files_in(tmp_path / "b")
+    flip(damaged := next(source.glob(pattern)), offset)
+    for target in ("b", "c"):
+        result = cli("ckpt", "cp", source / name, tmp_path / target, "--overwrite")
+        assert result.status == 1 and f"{damaged}: " in result.err and "is damaged" in result.err
+    assert (files_in(tmp_path / "b"), files_in(tmp_path / "c")) == (before, {})
+
+
+def test_files_of_unknown_formats_are_copied_as_they_are(tmp_path, cli):
+    others = {"vectors.index": "x", "tokens.bin": "", "old.pt": b"\x80\x02", "__0_0.distcp": b"PK\3\4"}
+    put(tmp_path / "a", {"model.safetensors": save({"w": np.ones(3)}), **others})
+    report(cli, "cp", tmp_path / "a", tmp_path / "b")
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")

@@ -196,6 +196,20 @@ def test_the_graph_of_a_saved_model_is_as_tensorflow_reads_it(tf, saved_model, s
     assert "no operation 'sum'" in cli("ckpt", "graph", saved_model, "sum").err
 
 
+def test_graph_follows_a_run_to_its_step(saved_model, root, cli):
+    with tfio.CheckpointManager(f"{root}/own").saving(7) as url:
+        put(url, files_in(saved_model))
+    for name in ("own", "own/step-00000007", "own/step-00000007.tfio.json"):
+        assert report(cli, "graph", f"{root}/{name}") == report(cli, "graph", saved_model)
+    for step in (1, 2):  # A meta graph with this version, and no operation.
+        put(f"{root}/tf", {f"ckpt-{step}.meta": b"\x0a\x03\x2a\x01%d\x12\x00" % step})
+    tensorflow_run(f"{root}/tf", [1, 2])
+    for name, version in {"tf": "2", "tf/checkpoint": "2", "tf/ckpt-1.index": "1"}.items():
+        assert report(cli, "graph", f"{root}/{name}")["graphs"][0]["tensorflow_version"] == version
+    tfio.CheckpointManager(f"{root}/own").save(8, {})
+    assert "No saved_model.pb" in cli("ckpt", "graph", f"{root}/own").err
+
+
 def test_an_operation_of_a_meta_file(tf, tmp_path, cli):
     with tf.Graph().as_default(), tf.device("/cpu:0"):
         image = tf.compat.v1.placeholder(tf.bfloat16, [None, 4, 4, 1], "image")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.runs.support import files_in, flip, identify, put, save_steps, state_for
 from tfio import CheckpointManager
+from tfio.fs.storage import Storage
 
 BEST = {"keep_best": 1, "metric": "loss", "mode": "min"}
 
@@ -110,6 +111,15 @@ def test_a_broken_step_is_neither_deleted_nor_counted(tmp_path):
     assert save_steps(CheckpointManager(tmp_path, keep_last=2), [5]).steps() == [2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("rules", [{"keep_last": 2}, BEST], ids=["last", "best"])
+def test_a_step_with_a_cut_or_missing_file_pushes_no_sound_one_out(root, rules):
+    run = save_steps(CheckpointManager(root), [1, 2, 3, 4], [4, 3, 2, 1])
+    put(run.url_of(3), {"state.safetensors": "cut"})
+    Storage().remove(f"{run.url_of(4)}/state.json")
+    assert CheckpointManager(root, **BEST).best_step() == 2
+    assert save_steps(CheckpointManager(root, **rules), [5], [9]).steps() == [2, 3, 4, 5]
+
+
 def test_files_that_others_put_into_a_step_stay(root, cli):
     run = save_steps(CheckpointManager(root, keep_last=1), [1])
     folder = run.url_of(1)
@@ -142,10 +152,17 @@ def test_a_failure_to_delete_does_not_fail_the_save(store, caplog):
     assert save_steps(run, [3]).steps() == [3]
 
 
-def test_the_requests_of_a_save_do_not_grow_with_the_run(store):
-    run, requests = CheckpointManager("s3://b/run", keep_every=1), []
-    for step in range(8):
+@pytest.mark.parametrize(
+    ("rules", "cache"),
+    [({}, {}), (BEST, {}), ({}, {"disk_size": 0, "memory_size": 0})],
+    ids=["last", "best", "no cache"],
+)
+def test_the_requests_of_a_save_do_not_grow_with_the_run(store, rules, cache):
+    run = CheckpointManager("s3://b/run", keep_last=2, keep_every=2, **rules, config={"cache": cache})
+    requests = []
+    for step in range(14):
         store.counts.clear()
-        run.save(step, {})
+        run.save(step, {}, metrics={"loss": step})
         requests.append(store.counts["requests"])
-    assert requests[-1] <= requests[2]
+    assert run.steps() == [0, 2, 4, 6, 8, 10, 12, 13]
+    assert requests[-2:] == requests[4:6]

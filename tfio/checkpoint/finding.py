@@ -28,9 +28,12 @@ _MODEL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
+    "adapter_model.bin",
 )
-_INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json", ".weights.json")
+INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json", ".weights.json")
 _FILE_SUFFIXES = (".safetensors", ".index", ".keras", ".h5", ".npz", ".pt", ".pth", ".ckpt")
+BESIDE_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(pt|pth|bin)")
+"""What the Trainer saves beside a model."""
 
 
 class NoCheckpointError(FileNotFoundError):
@@ -102,8 +105,11 @@ def _from_folder(storage: Storage, folder: Entry) -> Entry:
     if _STATE in files and (index := _from_state(storage, files[_STATE].url)):
         return index
     names = [name for name in _MODEL_NAMES if name in files][:1]
-    for suffixes in (_INDEX_SUFFIXES, _FILE_SUFFIXES):
-        names = names or [name for name in files if name.endswith(suffixes)]
+    others = [name for name in files if not BESIDE_WEIGHTS.fullmatch(name)]
+    # Many things that are no checkpoint end in .bin, so that suffix counts only where no other does.
+    for suffixes in (INDEX_SUFFIXES, _FILE_SUFFIXES, ".bin"):
+        names = names or [name for name in others if name.endswith(suffixes)]
+    names = names or [name for name in files if name.endswith(_FILE_SUFFIXES)]
     if any(_NUMBERED_SHARD.search(name) for name in names):
         problem = f"The folder has shards such as {names[0]}, but their index is missing"
         raise FileNotFoundError(errno.ENOENT, problem, folder.label)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from tfio.checkpoint.dtypes import FROM_TENSORFLOW, name_of
+from tfio.checkpoint.finding import SAVED_MODEL_NAMES, find, step_at
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, HEAD_BYTES, damaged, impostor
+from tfio.checkpoint.formats.shards import split_query
 from tfio.checkpoint.protos import declare
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
@@ -148,7 +151,7 @@ class Graph:
 
 
 def read_graphs(storage: Storage, url: UrlLike) -> list[Graph]:
-    """Takes a SavedModel's folder or `saved_model.pb`, or a checkpoint's prefix or `.meta` file."""
+    """Takes a SavedModel, a checkpoint's prefix or `.meta` file, or a run or step that holds one of them."""
     file = _find(storage, normalize(url)[1])
     if file.name.endswith(".pbtxt"):
         raise ValueError(f"{file.label} is in protobuf's text form; tfio reads only the binary one")
@@ -170,12 +173,23 @@ def read_graphs(storage: Storage, url: UrlLike) -> list[Graph]:
 
 
 def _find(storage: Storage, url: str) -> Entry:
-    prefix = url.removesuffix(".index")
-    for candidate in (f"{prefix}.meta", url, join(url, "saved_model.pb"), join(url, "saved_model.pbtxt")):
+    for candidate in _candidates(storage, url):
         if storage.exists(candidate) and not (file := storage.stat(candidate)).is_dir:
             return file
     problem = "No saved_model.pb or .meta file; TensorFlow 2 keeps graphs in SavedModels only"
     raise FileNotFoundError(errno.ENOENT, problem, redact(url))
+
+
+def _candidates(storage: Storage, url: str) -> Iterator[str]:
+    step = step_at(storage, url)
+    path, query = split_query(step.url if step else url)
+    yield f"{path.removesuffix('.index')}.meta{query}"
+    if step is None and not path.endswith(("/checkpoint", ".index")):
+        yield url
+    yield from (join(path, name) + query for name in SAVED_MODEL_NAMES)
+    with suppress(FileNotFoundError):
+        path, query = split_query(find(storage, path + query, step)[0].url)
+        yield f"{path.removesuffix('.index')}.meta{query}"
 
 
 def _operation(node: Any, function: str | None) -> Operation:

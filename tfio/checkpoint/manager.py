@@ -137,12 +137,15 @@ class CheckpointManager:
         return max(self.steps(), default=None)
 
     def best_step(self) -> int | None:
-        """The best by the metric of `keep_best`; None if no step has it."""
+        """The best by the metric of `keep_best`, of the steps that have their files; else None."""
         run = self._list()
         rules = self._rules.over(run.retention())
         if not rules.keep_best:
             raise ValueError(f"{run.label}: the run has no keep_best rule to say what is best")
-        return next((saved.step for saved in rules.best(run.committed())), None)
+        saves = run.committed()
+        while not run.all_sound(best := rules.best([s for s in saves if s.status == "complete"])[:1]):
+            pass
+        return best[0].step if best else None
 
     def metrics(self, step: int | None = None) -> dict[str, float]:
         return self._manifest(step).metrics

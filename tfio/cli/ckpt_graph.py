@@ -18,7 +18,7 @@ _VALUE_WIDTH = 200
 
 
 def graph(
-    url: Annotated[str, typer.Argument(help="A SavedModel, a .meta file, or its checkpoint's prefix.")],
+    url: Annotated[str, typer.Argument(help="A SavedModel, a .meta file, its checkpoint, or a run.")],
     name: Annotated[str | None, typer.Argument(help="An operation to show, with its attributes.")] = None,
     operations: Annotated[bool, typer.Option("--operations", "--ops", help="List every operation.")] = False,
     functions: Annotated[bool, typer.Option("--functions", help="List the functions.")] = False,

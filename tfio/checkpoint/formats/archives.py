@@ -17,7 +17,7 @@ from tfio.checkpoint.checksums import CRC32, Checksum
 from tfio.checkpoint.dtypes import Array, bytes_of
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, damaged
-from tfio.checkpoint.pieces import check, is_plain, unpack
+from tfio.checkpoint.pieces import Parts, check, is_plain, unpack
 from tfio.checkpoint.schedule import Task, run_tasks
 from tfio.checkpoint.table import MAX_HEADER_BYTES, MAX_RATIO, Piece, Shape
 from tfio.fs.entry import Entry
@@ -183,6 +183,21 @@ class Archive:
         tasks = [Task(self.file, at, LOCAL_HEADER.size, functools.partial(locate, n, at)) for at, n in places]
         run_tasks(self.files, tasks)
         return [found[name] for name in names]
+
+    def verify(self) -> None:
+        """Reads every member that has a checksum, whatever it holds."""
+
+        def inflate(member: Member, source: Source) -> None:
+            for _ in member.chunks(source, _CHUNK_BYTES):
+                pass
+
+        tasks: list[Task] = []
+        for member in self.members(list(self.listed)):
+            if member.deflated:
+                tasks.append(Task(*member.stored[:3], functools.partial(inflate, member)))
+            elif member.stored.checksum:
+                tasks += Parts(member.name, member.stored, None).tasks()
+        run_tasks(self.files, sorted(tasks, key=lambda task: task.offset))
 
     def member(self, name: str, offset: int) -> Member:
         """A member whose content is known to start at `offset`."""

@@ -9,7 +9,7 @@ from tfio.checkpoint.formats.shards import read_sharded
 from tfio.checkpoint.table import Table
 from tfio.fs.entry import Entry
 
-_ZIP_MAGICS = (b"PK\3\4", b"PK\5\6")
+ZIP_MAGICS = (b"PK\3\4", b"PK\5\6")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _OLD_PYTORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 
@@ -30,7 +30,7 @@ def _read_single(files: Files, file: Entry) -> Table:
     # First, since its length may begin like any other mark; no other format has these zeros before a brace.
     if head[4:9] == b"\0\0\0\0{":
         return safetensors.read_table(files, file)
-    if head.startswith(_ZIP_MAGICS):
+    if head.startswith(ZIP_MAGICS):
         return _read_archive(files, file)
     if head.startswith(_HDF5_MAGIC):
         from tfio.checkpoint.formats import keras

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from tfio.checkpoint.files import Files
@@ -53,8 +53,8 @@ def stat_shards(files: Files, index: Entry, names: Sequence[str], *, quoted: boo
     return _in_parallel(files, index, stat, names)
 
 
-def read_sharded(files: Files, index: Entry, read_shard: Callable[[Files, Entry], Table]) -> Table:
-    """Follows a JSON index whose `weight_map` gives each tensor's file; Keras's gives each layer's files."""
+def shard_names(files: Files, index: Entry) -> tuple[dict[str, Any], list[str]]:
+    """A JSON index's `weight_map`, with each tensor's file or each Keras layer's files; and all the files."""
     homes = parse_json(index, read_index(files, index), "the index").get("weight_map")
     if not isinstance(homes, dict) or not homes:
         raise damaged(index, "not a checkpoint index: it has no weight_map that names tensors")
@@ -64,7 +64,12 @@ def read_sharded(files: Files, index: Entry, read_shard: Callable[[Files, Entry]
             if not isinstance(name, str) or not (name in names or stays_inside(name)):
                 raise damaged(index, f"it points to {name!r:.200}, which is not a file inside its folder")
             names[name] = None
-    shards = stat_shards(files, index, list(names))
+    return homes, list(names)
+
+
+def read_sharded(files: Files, index: Entry, read_shard: Callable[[Files, Entry], Table]) -> Table:
+    homes, names = shard_names(files, index)
+    shards = stat_shards(files, index, names)
     tables = dict(zip(names, _in_parallel(files, index, lambda s: read_shard(files, s), shards), strict=True))
     whole = Table(next(iter(tables.values())).format if tables else "safetensors", files=[index, *shards])
     for table in tables.values():

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from tfio.checkpoint.runs.base import PIN_SUFFIX, Saved, is_local, list_folder, relative
+from tfio.checkpoint.runs.base import PIN_SUFFIX, Saved, in_parallel, is_local, list_folder, relative
 from tfio.checkpoint.runs.manifest import (
     MARKER_NAME,
     RETENTION_NAME,
@@ -115,8 +115,17 @@ class Attempt:
             if rules != stored:
                 run.store_retention(rules)
             if rules.deletes:
-                plan = plan_pruning(run, run.committed(), rules)
-                run.remove([saved for saved in plan.doomed if saved.step != self._step])
+                run.remove(self._doomed(run, rules))
+
+    def _doomed(self, run: TfioRun, rules: Retention) -> list[Saved]:
+        """Only ranking by a metric takes every manifest; the other rules go by the listing."""
+        named = (Saved(step_name(step), step, None, ()) for step in run.manifests)
+        saves = run.committed() if rules.keep_best else list(named)
+        for saved in saves:
+            saved.examined = saved.step == self._step
+        doomed = {saved.step for saved in plan_pruning(run, saves, rules).doomed} - {self._step}
+        steps = [step for step in run.manifests if step in doomed]
+        return [saved for saved in in_parallel(run.committed_step, steps) if saved and saved.folder]
 
     def _publish(self, manifest: Manifest) -> None:
         url = join(self._run.url, manifest_name(self._step))

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeVar
 
+from tfio.checkpoint.runs.checked_files import stat_listed
 from tfio.checkpoint.runs.manifest import MARKER_NAME, StoredFile, stays_inside
 from tfio.checkpoint.runs.retention import Retention
+from tfio.errors import DataLossError, FileChangedError
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike, join, normalize
@@ -46,6 +48,8 @@ class Saved:
     """Why else pruning must leave it alone. If it is unreadable, this is the error."""
     rotates: bool = True
     """Whether it counts among the last or best few. A second name for a checkpoint does not."""
+    examined: bool = False
+    """Whether its files have been looked at, beyond the one that makes it complete."""
 
     @property
     def size(self) -> int:
@@ -106,6 +110,29 @@ class Run(ABC):
             names = ", ".join(saved.name for saved in found)
             raise ValueError(f"{self.label}: step {wanted} could mean any of {names}; give one of the names")
         return found[0]
+
+    def all_sound(self, saves: Iterable[Saved]) -> bool:
+        """Examines each once. One whose files are missing or cut, as after half a copy, turns unreadable."""
+        unknown = {saved.name: saved for saved in saves if not saved.examined}.values()
+        flaws = in_parallel(self.flaw, unknown)
+        for saved, flaw in zip(unknown, flaws, strict=True):
+            saved.examined = True
+            if flaw:
+                saved.status, saved.spared = "unreadable", flaw
+        return not any(flaws)
+
+    def flaw(self, saved: Saved) -> str:
+        """What is wrong with a checkpoint that looks complete, going by sizes and headers; else nothing."""
+        from tfio.checkpoint.runs.examining import examinable, examine
+
+        names = examinable(file.name for file in saved.files)
+        try:
+            for file in saved.files:
+                if file.name in names:
+                    examine(self.storage, stat_listed(self.storage, self.url, file), checksums=False)
+        except (DataLossError, FileChangedError) as error:
+            return str(error)
+        return ""
 
     def is_pinned(self, saved: Saved) -> bool:
         return saved.name + PIN_SUFFIX in self.files

@@ -24,6 +24,7 @@ from tfio.checkpoint.runs.base import (
 )
 from tfio.checkpoint.runs.checked_files import checksum_of, copy_verified, stat_listed
 from tfio.checkpoint.runs.discovery import run_in
+from tfio.checkpoint.runs.examining import examinable, examine
 from tfio.checkpoint.runs.locate import has_final_model, step_at
 from tfio.checkpoint.runs.manifest import MARKER_NAME, RETENTION_NAME, StoredFile
 from tfio.checkpoint.runs.native import TfioRun
@@ -71,6 +72,8 @@ class Copy:
         if clashes and not overwrite:
             problem = "A different file is already there; pass --overwrite to replace it"
             raise FileExistsError(errno.EEXIST, problem, redact(next(iter(clashes.values())).target))
+        for files in self.groups.values():  # Before anything is replaced.
+            self._examine(files)
         if self.run is not None:
             self._into_run(self.run, set(clashes), on_copied)
         for name in self.groups.keys() - {saved.name for saved in self.saves}:
@@ -107,6 +110,13 @@ class Copy:
             rules = source.retention()
             if rules.given and isinstance(run, TfioRun) and RETENTION_NAME not in run.files:
                 run.store_retention(rules)
+
+    def _examine(self, files: list[_File]) -> None:
+        """Where no manifest has a checksum, the file's own are all that can tell a damaged source."""
+        urls = examinable(file.source.label for file in files)
+        for file in files:
+            if file.crc32c is None and (file.source.label in urls or len(files) == 1):
+                examine(self.storage, file.source, checksums=True)
 
     def _compare(self, file: _File) -> None:
         try:
@@ -158,6 +168,7 @@ def plan_copy(storage: Storage, source: str, target: str, wanted: Sequence[str] 
 def _plan_run(run: Run, target: str, wanted: Sequence[str]) -> Copy:
     chosen = {run.find(name).name for name in wanted}
     saves = [s for s in run.saves if (s.name in chosen if wanted else s.status != "incomplete")]
+    run.all_sound(saved for saved in saves if saved.status == "complete")
     if broken := [saved for saved in saves if saved.status != "complete"]:
         raise ValueError(f"{run.label}: {broken[0].name} is {broken[0].status}. {broken[0].spared}".strip())
     if not saves:

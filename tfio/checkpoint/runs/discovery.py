@@ -38,9 +38,9 @@ def open_run(storage: Storage, url: UrlLike) -> Run:
 
 
 def latest_url(storage: Storage, url: UrlLike) -> str:
-    """Where to load a run's latest checkpoint from. In tfio's layout it reads one manifest, not all."""
+    """Where to load a run's latest checkpoint from. In tfio's layout it examines one step, not all."""
     own = TfioRun(storage, folder_url(url))
-    if own.manifests and (saved := own.committed_step(max(own.manifests))) and saved.status == "complete":
+    if own.manifests and (saved := own.examined_step(max(own.manifests))) and saved.status == "complete":
         return own.url_of(saved)
     run = open_run(storage, url)
     return run.url_of(sound_latest(run))
@@ -50,7 +50,7 @@ def sound_latest(run: Run) -> Saved:
     """An unreadable latest checkpoint is an error: an older one never stands in for it."""
     if run.latest is None:
         raise FileNotFoundError(errno.ENOENT, "the run has no complete checkpoint", run.label)
-    if run.latest.status != "complete":
+    if run.latest.status != "complete" or not run.all_sound([run.latest]):
         raise DataLossError(run.latest.spared)
     return run.latest
 

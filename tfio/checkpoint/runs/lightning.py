@@ -41,7 +41,7 @@ class LightningRun(Run):
         """With the names that it gives for the best checkpoints. None if Lightning did not write it."""
         in_name = {name: float(value) for name, value in _IN_NAME.findall(file.name.removesuffix(".ckpt"))}
         in_name.pop("step", None)
-        saved = Saved(file.name, None, file.mtime, self.described([file]), metrics=in_name)
+        saved = Saved(file.name, None, file.mtime, self.described([file]), metrics=in_name, examined=True)
         options = self.storage.storage_options
         try:
             with open_checkpoint(file.url, config=self.storage.config, storage_options=options) as opened:

@@ -60,7 +60,7 @@ class TfioRun(Run):
         """By step, in order."""
 
     def survey(self) -> list[Saved]:
-        committed = [saved for saved in in_parallel(self._with_files_checked, self.manifests) if saved]
+        committed = [saved for saved in in_parallel(self.examined_step, self.manifests) if saved]
         used = {saved.folder for saved in committed}
         others = [name for name in self.folders if name not in used and ATTEMPT_NAME.fullmatch(name)]
         attempts = [saved for saved in in_parallel(self._attempt, others) if saved]
@@ -75,6 +75,10 @@ class TfioRun(Run):
     def committed(self) -> list[Saved]:
         """The steps that have a manifest, in order."""
         return [saved for saved in in_parallel(self.committed_step, self.manifests) if saved]
+
+    def flaw(self, saved: Saved) -> str:
+        now = None if saved.step is None else self.examined_step(saved.step)
+        return now.spared if now else f"{join(self.label, saved.name)}: it has just been deleted"
 
     def latest_manifest(self) -> Manifest:
         if not self.manifests:
@@ -112,11 +116,12 @@ class TfioRun(Run):
             return Saved(step_name(step), step, file.mtime, files, "unreadable", spared=str(error))
         return saved_from(manifest, file.size)
 
-    def _with_files_checked(self, step: int) -> Saved | None:
+    def examined_step(self, step: int) -> Saved | None:
         """An unfinished copy can hold a manifest without its files, and must not push a sound step out."""
         saved = self.committed_step(step)
         if saved is None or saved.folder is None:
             return saved
+        saved.examined = True
         there = {file[:2] for file in self.described(self.files_below(saved.folder))}
         if lost := [file for file in saved.files[1:-1] if file[:2] not in there]:  # Not the marker.
             with suppress(FileNotFoundError, DataLossError):

@@ -21,8 +21,22 @@ class Plan:
 def plan_pruning(
     run: Run, saves: Sequence[Saved], rules: Retention, incomplete_before: float = -math.inf
 ) -> Plan:
-    """Spares pins, the recorded best, the latest, and incomplete saves written to since the given time."""
-    rotating = [saved for saved in saves if saved.status == "complete" and saved.rotates]
+    """Spares pins, the recorded best, the latest, and incomplete saves written to since the given time.
+
+    A broken checkpoint never takes a sound one's place: those that push others out are examined first.
+    """
+    while True:
+        rotating = [saved for saved in saves if saved.status == "complete" and saved.rotates]
+        plan = _plan(run, saves, rotating, rules, incomplete_before)
+        if all(saved.status == "incomplete" for saved in plan.doomed) or run.all_sound(
+            rules.winners(rotating)
+        ):
+            return plan
+
+
+def _plan(
+    run: Run, saves: Sequence[Saved], rotating: list[Saved], rules: Retention, incomplete_before: float
+) -> Plan:
     reasons = rules.reasons(rotating)
     for saved in rotating[-1:]:
         reasons.setdefault(saved.name, "latest")

@@ -62,6 +62,10 @@ class Retention:
         ranked.sort(key=lambda saved: saved.metrics[metric], reverse=self.mode == "max")
         return ranked[: self.keep_best or 0]
 
+    def winners(self, saves: Sequence[Saved]) -> list[Saved]:
+        """Those that stay at the expense of others: the latest, the last few and the best few."""
+        return [*saves[-(self.keep_last if isinstance(self.keep_last, int) else 1) :], *self.best(saves)]
+
     def reasons(self, saves: Sequence[Saved]) -> dict[str, str]:
         """Why checkpoints stay, by name. `saves` are complete, and oldest first."""
         if not self.deletes:

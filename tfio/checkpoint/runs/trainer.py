@@ -6,6 +6,7 @@ import functools
 import re
 from typing import Any
 
+from tfio.checkpoint.finding import BESIDE_WEIGHTS
 from tfio.checkpoint.formats.safetensors import parse_json
 from tfio.checkpoint.runs.base import Run, Saved, in_parallel, last_written, mark_latest
 from tfio.checkpoint.runs.documents import read_parsed
@@ -14,6 +15,7 @@ from tfio.errors import DataLossError
 _FOLDER = re.compile(r"(tmp-)?checkpoint-([0-9]{1,18})")
 _STATE = "trainer_state.json"
 _UNMARKED = "nothing shows that the Trainer wrote it"
+_NOT_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model")
 _NOT_METRICS = re.compile(r"step|total_flos|.*_(runtime|per_second)")
 
 
@@ -32,6 +34,12 @@ class TrainerRun(Run):
         for saved in saves:
             saved.best = saved.name in best
         return saves
+
+    def flaw(self, saved: Saved) -> str:
+        names = [file.name.partition("/")[2] for file in saved.files]
+        if all(name.endswith(_NOT_WEIGHTS) or BESIDE_WEIGHTS.fullmatch(name) for name in names):
+            return f"{self.label}/{saved.name}: the model's weights are missing"
+        return super().flaw(saved)
 
     def _checkpoint(self, found: re.Match[str]) -> tuple[Saved, set[str]]:
         """With the names that its state gives for the best checkpoint."""

@@ -3,6 +3,7 @@
 Mutations are made below each format's checksums, so that they reach the parsers.
 """
 
+import functools
 import io
 import json
 import pickle
@@ -17,12 +18,13 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 from safetensors.numpy import save
 
 import tfio
 from tests.checkpoint.making import noise
-from tfio.checkpoint.formats import leveldb, tensorflow
+from tfio.checkpoint.formats import hdf5, leveldb, tensorflow
 from tfio.checkpoint.table import TensorInfo
 from tfio.crc32c import masked_crc32c
 
@@ -195,6 +197,25 @@ def npz_case(rng):
     return {"m.npz": zipped(one_of(mutate, rng, members), compression)}
 
 
+@functools.cache
+def hdf5_file():
+    """With bfloat16 as Keras stores it, text, and a compressed dataset."""
+    with h5py.File(out := io.BytesIO(), "w") as file:
+        file["layers/dense/vars/0"], file["layers/dense/vars/1"] = TENSORS["w"], np.zeros(3, "V2")
+        file["layers/dense/vars/1"].attrs["dtype"] = "bfloat16"
+        file["text"] = "hello"
+        file.create_dataset("packed", data=noise((4, 4)), compression="gzip", chunks=(2, 2))
+    return out.getvalue()
+
+
+def hdf5_case(rng):
+    """Most of such a file is padding, and none of it can be moved."""
+    data = bytearray(hdf5_file())
+    at = rng.choice([at for at in range(0, len(data), 8) if any(data[at : at + 8])]) + rng.randrange(8)
+    data[at : at + 8] = mutate(rng, data[at : at + 8]).ljust(8, b"\0")[:8]
+    return {"m.h5": bytes(data)}
+
+
 CASES = [safetensors_case, sharded_case, tensorflow_case, state_case, pytorch_case, npz_case]
 
 
@@ -222,7 +243,8 @@ def exercise(folder, contents):
 def main(seed, rounds):
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     failures = 0
-    for case in CASES:
+    hdf5.STALL_SECONDS = 0.5
+    for case in (*CASES, hdf5_case):
         with tempfile.TemporaryDirectory() as folder:
             for number in range(seed, seed + rounds):
                 began = time.process_time()

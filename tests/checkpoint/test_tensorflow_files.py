@@ -255,11 +255,15 @@ def test_hdf5_layouts_and_nothing_from_other_files(tmp_path):
         other["secret"] = noise(2)
     with h5py.File(tmp_path / "m.h5", "w") as file:
         file.create_dataset("packed", data=noise((50, 60)), compression="gzip", chunks=(7, 7))
+        file.create_dataset("swapped", data=noise(300_000, ">f8"), chunks=(999,))
+        file["fixed"], file["words"] = np.array([b"ab", b""]), [["a", "bcd"], ["", "e"]]
         file["big"], file["text"], file["empty"] = noise(5, ">f8"), "héllo", np.empty((0, 2), np.int8)
         file["link"] = h5py.ExternalLink(tmp_path / "other.h5", "secret")
         file.create_dataset("external", (8,), "u1", external=[(tmp_path / "secret", 0, 8)])
         file.create_dataset("unwritten", (1 << 40,), "f4", chunks=(10,))
     expected = {"packed": noise((50, 60)), "big": noise(5, "f8"), "empty": np.empty((0, 2), np.int8)}
+    expected |= {"swapped": noise(300_000, "f8"), "fixed": np.array([b"ab", b""], object)}
+    expected["words"] = np.array([[b"a", b"bcd"], [b"", b"e"]], object)
     with tfio.open_checkpoint(tmp_path / "m.h5") as checkpoint:
         assert_same(checkpoint.load(), {**expected, "text": np.array("héllo".encode(), object)})
         assert sorted(checkpoint.opaque) == ["external", "unwritten"]

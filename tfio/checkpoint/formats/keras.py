@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+import json
 from typing import Any
 
 import numpy as np
 
-from tfio.checkpoint.dtypes import STORED, STRING, Array, DType
+from tfio.checkpoint.dtypes import STORED, STRING, Array, bytes_of
 from tfio.checkpoint.files import Files
-from tfio.checkpoint.formats.archives import Archive, Window
-from tfio.checkpoint.formats.diagnosis import CUT_SHORT, damaged
+from tfio.checkpoint.formats.archives import Archive
+from tfio.checkpoint.formats.diagnosis import damaged
+from tfio.checkpoint.formats.hdf5 import ask
 from tfio.checkpoint.formats.safetensors import parse_json
 from tfio.checkpoint.table import MAX_RATIO, Piece, Table, TensorInfo, valid_shape
-from tfio.errors import DataLossError, require
 from tfio.fs.entry import Entry
 from tfio.fs.source import Source
 
@@ -39,77 +38,54 @@ def read_archive(archive: Archive) -> Table:
 def read_table(files: Files, file: Entry, whole: Piece | None = None) -> Table:
     """`whole` is where the HDF5 file lies, if it is not all of `file`."""
     whole = whole or Piece(file, 0, file.size)
-    h5py = require("h5py", "reading Keras checkpoints", extra="keras")
     table = Table("keras", files=[file])
-    with files.use(file) as source, _opened(source, whole) as root:
-        names: list[str] = []
-        root.visit(names.append)  # It follows no soft or external link.
-        for name in names:
-            if isinstance(dataset := root[name], h5py.Dataset):
-                _add(table, str(name), dataset, whole)
+
+    def add_all(rows: bytes) -> None:
+        for name, *description in json.loads(rows):
+            _add(table, name, description, whole)
+
+    with files.use(file) as source:
+        ask(source, whole, add_all)
+    if sum(tensor.nbytes for tensor in table.tensors.values()) > MAX_RATIO * whole.size:
+        raise damaged(file, f"its tensors claim over {MAX_RATIO} times the size of the file; it is damaged")
     return table
 
 
-@contextmanager
-def _opened(source: Source, whole: Piece) -> Iterator[Any]:
-    import h5py
-
-    window = Window(source, whole.offset, whole.size)
-    try:
-        with h5py.File(window, "r") as root:
-            yield root
-    except DataLossError:
-        raise
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError) as error:
-        cause = f"; {CUT_SHORT}" if "truncated" in str(error) else ""
-        raise window.failure or damaged(whole.file, f"the HDF5 data is damaged: {error}{cause}") from None
-
-
-def _add(table: Table, name: str, dataset: Any, whole: Piece) -> None:
-    import h5py
-
-    shape, dtype = dataset.shape, _dtype(dataset)
-    if dataset.external or dataset.is_virtual:
-        table.opaque[name] = "dataset whose values are in other files"
+def _add(table: Table, name: str, description: list[Any], whole: Piece) -> None:
+    if len(description) == 1:
+        table.opaque[name] = description[0]
         return
-    if dtype is None or not valid_shape(shape):
-        table.opaque[name] = f"dataset of {dataset.dtype!s:.100} and shape {shape}"
+    dtype, shape, size, stored_bytes, offset, big_endian = description
+    if not valid_shape(shape) or size > MAX_RATIO * min(stored_bytes, whole.size):
+        table.opaque[name] = f"dataset of shape {tuple(shape)} whose values were not all written"
         return
-    size, stored_bytes = math.prod(shape) * dataset.dtype.itemsize, dataset.id.get_storage_size()
-    offset = dataset.id.get_offset() if stored_bytes else None
-    if size > MAX_RATIO * min(stored_bytes, whole.size):
-        table.opaque[name] = f"dataset of shape {shape} whose values were not all written"
-        return
-    # HDF5 has numbers of any precision and padding, which it converts as it reads.
-    usual = dtype is not STRING and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
     if not size:
         pieces: tuple[Piece, ...] = ()
-    elif offset is not None and usual:
+    elif offset is not None:
         if offset + size > whole.size or stored_bytes != size:
             raise damaged(whole.file, f"{name!r} claims {size} bytes at offset {offset}; it is damaged")
-        pieces = (Piece(whole.file, whole.offset + offset, size, big_endian=dataset.dtype.byteorder == ">"),)
+        pieces = (Piece(whole.file, whole.offset + offset, size, big_endian=big_endian),)
     else:
-        decode = functools.partial(_decode, name, whole)
+        decode = functools.partial(_decode, name, whole, size)
         pieces = (Piece(whole.file, whole.offset, min(stored_bytes, whole.size), decode=decode),)
-    table.tensors[name] = TensorInfo(name, dtype, shape, pieces)
+    table.tensors[name] = TensorInfo(name, STORED.get(dtype, STRING), tuple(shape), pieces)
 
 
-def _dtype(dataset: Any) -> DType | None:
-    import h5py
-
-    stored: DType = dataset.dtype
-    if h5py.check_string_dtype(stored):
-        return STRING
-    if (
-        stored.kind == "V" and not stored.names
-    ):  # Keras keeps bfloat16 as bytes, and names it in an attribute.
-        named = STORED.get(str(dataset.attrs.get("dtype")))
-        return named if named is not None and named.itemsize == stored.itemsize else None
-    return STORED.get(stored.name)
-
-
-def _decode(name: str, whole: Piece, source: Source, _: Piece, out: Array) -> None:
+def _decode(name: str, whole: Piece, size_bytes: int, source: Source, _: Piece, out: Array) -> None:
     """For chunked and compressed datasets, and strings."""
-    with _opened(source, whole) as root:
-        values = np.asarray(root[name][()], object if out.dtype == STRING else None)
-    out[...] = values.view(out.dtype) if values.dtype.kind == "V" else values
+    if out.dtype == STRING:
+        parts: list[bytes] = []
+        ask(source, whole, parts.append, size_bytes, dataset=name, strings=True)
+        data = b"".join(parts)
+        lengths = np.frombuffer(data, np.uint64, out.size).tolist()
+        edges = itertools.pairwise(itertools.accumulate(lengths, initial=8 * out.size))
+        out.reshape(-1)[:] = np.fromiter((data[start:end] for start, end in edges), object, out.size)
+        return
+    left = bytes_of(out).data
+
+    def fill(part: bytes) -> None:
+        nonlocal left
+        left[: len(part)] = part
+        left = left[len(part) :]
+
+    ask(source, whole, fill, size_bytes, dataset=name, strings=False)

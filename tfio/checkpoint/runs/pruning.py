@@ -28,9 +28,8 @@ def plan_pruning(
     while True:
         rotating = [saved for saved in saves if saved.status == "complete" and saved.rotates]
         plan = _plan(run, saves, rotating, rules, incomplete_before)
-        if all(saved.status == "incomplete" for saved in plan.doomed) or run.all_sound(
-            rules.winners(rotating)
-        ):
+        displaces = any(saved.status == "complete" for saved in plan.doomed)
+        if not displaces or run.all_sound(rules.winners(rotating)):
             return plan
 
 

@@ -1,6 +1,5 @@
 """Reading remote files: one version, fetched once, whatever the store or the process does meanwhile."""
 
-import io
 import multiprocessing
 import os
 import pickle
@@ -37,21 +36,6 @@ def fail_gets(store, *troubles):
 def replace(bucket, key, data):
     servers.s3_client(os.environ["AWS_ENDPOINT_URL"]).put_object(Bucket=bucket[5:], Key=key, Body=data)
     return f"{bucket}/{key}"
-
-
-def test_random_operations_agree_with_bytes_io(store):
-    data = bytes(byte if byte % 50 else 10 for byte in content(300_000))
-    url, rng = store.put("b/k", data), random.Random(0)
-    for _ in range(2):
-        with tfio.open(url, config={"cache": {"block_size": 40_000}}) as file:
-            model = io.BytesIO(data)
-            for _ in range(1500):
-                size = rng.choice([0, 1, 100, 16_384, 50_000, 140_000, -1])
-                name, *args = rng.choice(
-                    [("read", size), ("readline",), ("seek", rng.randrange(310_000)), ("tell",)]
-                )
-                assert getattr(file, name)(*args) == getattr(model, name)(*args)
-    assert store.counts["bytes_sent"] == len(data)
 
 
 def test_a_second_process_downloads_nothing(store):

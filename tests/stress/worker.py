@@ -39,6 +39,19 @@ def fail():
     os._exit(1)
 
 
+def difference(data, version, offset, size):
+    """Where wrong bytes are, and where they come from: such a failure is hard to repeat."""
+    wanted = version_bytes(version)[offset : offset + size]
+    wrong = [at for at, pair in enumerate(zip(data, wanted, strict=False)) if pair[0] != pair[1]]
+    text = f"{len(data)} bytes for {len(wanted)} at {offset} of version {version}"
+    if not wrong:
+        return text
+    sample = data[wrong[0] : wrong[0] + 16]
+    homes = {other: version_bytes(other).find(sample) for other in range(max(1, version - 60), version + 30)}
+    found = {other: at for other, at in homes.items() if at >= 0}
+    return f"{text}: wrong from {offset + wrong[0]} to {offset + wrong[-1]}, {sample.hex()}, found in {found}"
+
+
 def read_some(file, rng, board, least_version):
     for _ in range(rng.choice([1, 3, 20])):
         if rng.random() < 0.6:
@@ -55,7 +68,7 @@ def read_some(file, rng, board, least_version):
         version = int(file.raw.source.entry.signature)
         assert version >= least_version, f"opened version {version}, though {least_version} was there"
         assert version == file.__dict__.setdefault("first_version", version), "moved to another version"
-        assert data == version_bytes(version)[offset : offset + size], f"wrong bytes at {offset} of {version}"
+        assert data == version_bytes(version)[offset : offset + size], difference(data, version, offset, size)
         board[READS] += 1
 
 

@@ -22,8 +22,8 @@ class ReadAhead:
         self._streak_bytes = 0  # Read in order, not counting the read that began with a jump.
 
     def streak_before(self, offset: int) -> int:
-        """How many bytes were read in order up to this offset."""
-        return offset - self._began if offset == self._next else 0
+        """How many bytes were read in order up to this offset. A short step back may pass their start."""
+        return max(0, offset - self._began) if offset == self._next else 0
 
     def before_read(self, offset: int, size_bytes: int) -> None:
         source = self._source

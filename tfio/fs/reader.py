@@ -86,6 +86,7 @@ class RawReader(io.RawIOBase):
             block_size = self.source.block_size
             reach = position + 2 * self._ahead.streak_before(position)
             most = min(reach - reach % PAGE_BYTES + PAGE_BYTES - position, block_size - position % block_size)
+            assert most > 0, "an empty read would pass for the end of the file"
             if most < size:
                 out, size = out.cast("B")[:most], most
         self._ahead.before_read(position, size)

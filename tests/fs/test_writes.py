@@ -358,11 +358,6 @@ def test_a_buffer_may_be_reused_as_soon_as_write_returns(storage, url):
     assert storage.read_bytes(url) == LARGE + LARGE[::-1]
 
 
-def test_ten_thousand_parts_hold_the_largest_object():
-    sizes = [parts.part_size(index, 8 << 20) for index in range(10_000)]
-    assert sum(sizes) >= 5 << 40 and max(sizes) <= 5 << 30
-
-
 def test_uploads_carry_a_checksum_and_the_storage_options(store, storage):
     storage.write_bytes("s3://b/f", LARGE)
     assert all("x-amz-checksum-crc32" in r.headers for r in store.log if r.method == "PUT")

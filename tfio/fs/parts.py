@@ -101,7 +101,7 @@ class PartStream:
         self._upload = upload
         self._fetch = fetch
         self._index = 0  # Of the part being filled.
-        self._buffer = bytearray()
+        self._buffer = bytearray()  # As long as the part if it is reused; otherwise as long as `_filled`.
         self._filled = 0
         self._sending: list[tuple[Future[None], bytearray | None]] = []
 
@@ -168,8 +168,8 @@ class PartStream:
             future.add_done_callback(lambda _: BUDGET.give_back(size))
             self._sending.append((future, buffer))
             spare = self._collect()
-        if buffer is not None:
-            self._buffer = spare if len(spare) == part_size(self._index, upload.part_bytes) else bytearray()
+        free = self._buffer if buffer is None else spare
+        self._buffer = free if len(free) == part_size(self._index, upload.part_bytes) else bytearray()
 
     def _collect(self) -> bytearray:
         """Raises what a part met, and returns a buffer that is free again: fresh memory is slow to touch."""

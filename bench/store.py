@@ -16,8 +16,9 @@ import tempfile
 import threading
 import time
 import uuid
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
@@ -61,6 +62,7 @@ class Store:
         self.buckets: set[str] = set()
         self.lock = threading.RLock()
         self._users: Counter[str] = Counter()  # Under lock; how many objects and replies need each file.
+        self._sorted: list[tuple[str, str]] | None = None  # Under lock; may still hold deleted objects.
         self._folder = tempfile.mkdtemp(prefix="tfio-store-")
         self._server = _Server(("127.0.0.1", 0), Handler)
         self._server.store = self
@@ -129,7 +131,26 @@ class Store:
             self.objects[bucket, key] = stored = self.hold(parts, metadata)
             self.buckets.add(bucket)
             self.let_go(old)
+            if old is None:
+                self._sorted = None
         return stored
+
+    def listed(
+        self, bucket: str, prefix: str, delimiter: str, after: str
+    ) -> Iterator[tuple[str, Stored | None]]:
+        """In order, the keys and common prefixes after a name. A prefix comes with None."""
+        with self.lock:
+            keys = self._sorted = self._sorted or sorted(self.objects)
+        at = bisect_left(keys, (bucket, max(prefix, after)))
+        while at < len(keys) and keys[at][0] == bucket and (key := keys[at][1]).startswith(prefix):
+            at += 1
+            if stored := self.objects.get((bucket, key)):
+                cut = key.find(delimiter, len(prefix)) if delimiter else -1
+                name = key if cut < 0 else key[: cut + 1]
+                if name > after:
+                    yield name, stored if cut < 0 else None
+                if cut >= 0:
+                    at = bisect_left(keys, (bucket, key[:cut] + chr(ord(delimiter) + 1)))
 
 
 def self_signed(folder: Path) -> tuple[ssl.SSLContext, str]:

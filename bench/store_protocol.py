@@ -13,6 +13,7 @@ import time
 import uuid
 from dataclasses import dataclass
 from email.utils import formatdate
+from itertools import islice
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, quote, unquote
 from xml.etree import ElementTree
@@ -298,7 +299,7 @@ class Handler(socketserver.StreamRequestHandler):
             )
         if bucket not in store.buckets:
             return self.fail(404, "NoSuchBucket")
-        prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
+        prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
         if "uploads" in query:
             found = [
                 (name, key)
@@ -308,13 +309,10 @@ class Handler(socketserver.StreamRequestHandler):
             rows = "".join(f"<Upload>{_tags(UploadId=name, Key=key)}</Upload>" for name, key in found)
             return self.reply(200, f"<ListMultipartUploadsResult>{rows}</ListMultipartUploadsResult>")
         after = unquote(query.get("continuation-token", "")) or query.get("start-after", "")
-        matches: dict[str, Stored | None] = {}
-        for (its_bucket, key), stored in list(store.objects.items()):
-            if its_bucket == bucket and key.startswith(prefix):
-                cut = key.find(delimiter, len(prefix)) if delimiter else -1
-                matches[key if cut < 0 else key[: cut + 1]] = stored if cut < 0 else None
-        names = sorted(name for name in matches if name > after)
-        page = names[: min(1000, int(query.get("max-keys", 1000)))]
+        most = min(1000, int(query.get("max-keys", 1000)))
+        matches = dict(islice(store.listed(bucket, prefix, delimiter, after), most + 1))
+        names = list(matches)
+        page = names[:most]
         spell = quote if query.get("encoding-type") == "url" else str
         rows = [_tags(KeyCount=len(page), IsTruncated=str(len(names) > len(page)).lower())]
         if spell is quote:

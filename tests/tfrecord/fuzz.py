@@ -1,4 +1,4 @@
-"""Feeds the kernels mutated records, and compares them with protobuf's own parser.
+"""Feeds the kernels what Hypothesis draws, and compares them with protobuf's own parser.
 
 For a long run with bounds checks on: NUMBA_BOUNDSCHECK=1 python -m tests.tfrecord.fuzz ROUNDS SEED
 """
@@ -12,6 +12,8 @@ import zlib
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
 
 from tests.tfrecord.files import field, framed, payloads, rows, varint
 from tfio import DataLossError, FixedLen, VarLen
@@ -19,6 +21,7 @@ from tfio.data.formats.tfrecord import TFRecord
 
 NAMES = [b"", b"a", b"b", b"8 bytes.", b"nine byte", b"sixteen bytes...", b"the same 1 at the end"]
 NAMES += [b"the same 2 at the end", b"n" * 130]
+AWKWARD = [b"", b"\0", b"\x7f", b"\x80", b"\xff" * 9 + b"\x01", varint(2**63 - 1), b"\x33\x34"]
 DTYPES = {"bytes_list": "bytes", "float_list": "float32", "int64_list": "int64"}
 SCHEMA = """
 name: "fuzz.proto" syntax: "proto3"
@@ -98,8 +101,9 @@ class Generator(random.Random):
         data = bytearray(data)
         for _ in range(self.randint(1, 3)):
             at = self.randrange(len(data) + 1)
-            news = [b"", self.randbytes(1), b"\0", b"\x7f", b"\x80", b"\xff" * 9 + b"\x01", varint(2**63 - 1)]
-            data[at : at + self.choice([0, 1, 1, 1, 9, len(data)])] = self.choice(news)
+            data[at : at + self.choice([0, 1, 1, 1, 9, len(data)])] = self.choice(
+                [self.randbytes(1), *AWKWARD]
+            )
         return bytes(data)
 
     def specs(self, suffix):
@@ -161,30 +165,70 @@ def canonical(row):
     return row and repr(sorted(row.items()))  # So that NaN equals NaN.
 
 
-def run(rounds, seed):
+scraps = st.binary(max_size=12) | st.sampled_from(AWKWARD + NAMES)
+# Well nested, so that the parser gets to the scraps at every depth.
+wire = st.recursive(
+    scraps,
+    lambda inner: st.builds(field, st.integers(1, 3), inner) | st.builds(bytes.__add__, inner, inner),
+    max_leaves=6,
+)
+odd_records = wire | st.builds(
+    lambda part, name, value: field(part, field(1, field(1, name), field(2, value))),
+    st.integers(1, 2),
+    st.sampled_from(NAMES),
+    wire,
+)
+edits = st.lists(
+    st.tuples(st.floats(0, 1), st.sampled_from([0, 1, 9, 1 << 30]), scraps), min_size=1, max_size=3
+)
+
+
+def edited(data, changes):
+    data = bytearray(data)
+    for share, removed, added in changes:
+        at = int(share * len(data))
+        data[at : at + removed] = added
+    return bytes(data)
+
+
+def compare(records, format, agreed):
+    """Each record comes with whether it may be malformed."""
+    found = rows(framed(*(record for record, _ in records)), format, skip_errors=True)
+    for (record, mutated), row in zip(records, found, strict=True):
+        # A mutated record may be refused; or accepted, if its damage is in a part that is not read.
+        if mutated and row is None:
+            continue
+        with contextlib.suppress(*[DecodeError] * mutated):
+            assert canonical(row) == canonical(expected(record, format)), (record, format)
+            agreed[mutated] += row is not None
+
+
+def run(rounds, number):
     """Returns how many valid records, and how many mutated ones, gave the same values as protobuf."""
-    generator = Generator(seed)
     agreed = [0, 0]
-    for _ in range(rounds):
+
+    # Drawing each byte of 60 records would be far slower, so Hypothesis draws a seed for most of them.
+    @seed(number)
+    @settings(max_examples=rounds, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @given(st.integers(0, 2**32).map(Generator), st.lists(odd_records, max_size=4), edits)
+    def fuzz(generator, odd, changes):
         valid = [generator.example() for _ in range(20)]
-        records = [(record, False) for record in valid]
-        records += [(generator.mutated(generator.choice(valid)), True) for _ in range(40)]
+        mutated = [generator.mutated(generator.choice(valid)) for _ in range(40)]
+        mutated += [*odd, edited(valid[0], changes)]
+        records = [(record, False) for record in valid] + [(record, True) for record in mutated]
         generator.shuffle(records)
-        data = framed(*(record for record, _ in records))
         for format in TFRecord(), TFRecord(generator.specs(b""), sequence_features=generator.specs(b"[]")):
-            for (record, mutated), row in zip(records, rows(data, format, skip_errors=True), strict=True):
-                # A mutated record may be refused; or accepted, if its damage is in a part that is not read.
-                if mutated and row is None:
-                    continue
-                with contextlib.suppress(*[DecodeError] * mutated):
-                    assert canonical(row) == canonical(expected(record, format)), (record, format)
-                    agreed[mutated] += row is not None
+            compare(records, format, agreed)
+        for record in mutated[-3:]:  # Alone, a record ends its buffer, and no other lends it a name.
+            compare([(record, True)], TFRecord(), agreed)
         for pack in bytes, gzip.compress, zlib.compress:
-            damaged = generator.mutated(pack(framed(*valid)))
+            damaged = edited(pack(framed(*valid)), changes)
             assert {*payloads(damaged, skip_errors=True)} <= {*valid, None, "rest"}
             with contextlib.suppress(DataLossError):
                 found = payloads(damaged)
                 assert found == valid[: len(found)]
+
+    fuzz()
     return agreed
 
 

@@ -183,5 +183,12 @@ def test_the_suggested_features_are_code_that_reads_the_file():
 
 
 def test_generated_and_mutated_records_agree_with_protobuf():
-    valid, mutated = fuzz.run(100, seed=0)
+    valid, mutated = fuzz.run(100, 0)
     assert valid > 2000 and mutated > 400
+
+
+@pytest.mark.parametrize("record", [example(x=b"\x0a\x05a"), feature_lists(x=[b"\x0a\x05a"])])
+def test_a_malformed_feature_is_an_error_though_no_other_record_has_its_name(record):
+    with pytest.raises(tfio.DataLossError, match="feature 'x' is not a well-formed Feature"):
+        rows(framed(record))
+    assert rows(framed(record, example(x=ints(1))), skip_errors=True) == [None, {"x": [1]}]

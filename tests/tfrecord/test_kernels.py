@@ -24,7 +24,7 @@ from tfio.data.formats.tfrecord.kernels import framing, machine
 with pytest.raises(IndexError):
     framing.frame(np.zeros(4, np.uint8), 0, 100, np.zeros(9, np.int64))
 test_framing.test_records_of_every_size_pass_their_checksums(bytes)
-print(machine.CRC_INSTRUCTION, min(fuzz.run(300, seed=1)) > 1000)
+print(machine.CRC_INSTRUCTION, min(fuzz.run(300, 1)) > 1000)
 """
 
 

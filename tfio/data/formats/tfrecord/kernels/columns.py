@@ -357,7 +357,10 @@ def survey(data: Bytes, bounds: Integers, columns: Any, table: Integers, seed: i
             if not stop or (column.kind == simple_kind(data, start, stop) != NO_KIND and not column.key & 1):
                 continue
             kind, column.kind = column.kind, NO_KIND  # So that any kind is reported, and nothing decoded.
-            found = column.found if _append_row(data, start, stop, column, data) == WRONG_KIND else kind
+            fault = _append_row(data, start, stop, column, data)
+            found = column.found if fault == WRONG_KIND else kind
+            if fault == MALFORMED and not kind:
+                found = BYTES_LIST  # Any kind will do, but `parse` would not look at a name without one.
             column.kind = kind or found
             if found != column.kind:
                 return DONE, record

@@ -2,7 +2,7 @@ import pytest
 
 import tfio
 from tests.data import shards
-from tfio.data.shards import find_shards
+from tfio.data.shards import _expand, _name_count, find_shards
 from tfio.fs.storage import Storage
 
 
@@ -64,9 +64,17 @@ def test_what_matches_nothing_is_named(make, pattern, named):
 
 
 def test_absurd_ranges_and_empty_lists_are_refused():
-    for urls in ["a{0..99999999999}", "a@99999999999", "{0..9999}{0..9999}", []]:
+    for urls in ["a{0..99999999999}", "a@99999999999", "{0..9999}{0..9999}", "{x,{a,b}}" * 15, []]:
         with pytest.raises(ValueError, match=r"limit|empty"):
             find_shards(Storage(), urls)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{{1..50},{1..50}}", "a,{0..99..7}{c..a}", "{9..-3..-2}x{,y{1,2}}", "{a}{{1..3}}", "{X..c..2}"],
+)
+def test_names_are_counted_before_any_is_made(pattern):
+    assert _name_count(pattern) == len(_expand(pattern))
 
 
 def test_many_names_take_one_listing(store):

@@ -160,3 +160,10 @@ def test_samples_that_share_no_fields_come_in_smaller_batches(monkeypatch):
     found = samples(named(*(f"{n}.{n}" for n in range(40))))
     assert [sample[str(n)] for n, sample in enumerate(found)] == [b"%d.%d" % (n, n) for n in range(40)]
     assert max(map(len, found)) <= 5
+
+
+def test_passed_over_members_cannot_hold_a_sample_open_without_end(monkeypatch, task_bytes):
+    task_bytes(1024)
+    monkeypatch.setattr(tar, "_MAX_SPAN_BYTES", 8000)
+    with pytest.raises(DataLossError, match="the sample after this one ends over the limit of 8000"):
+        samples(named("0.a", *(f".hidden{n}" for n in range(50)), "0.b"))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import math
 import re
+import string
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
 from os import PathLike
 
 from braceexpand import braceexpand
@@ -26,7 +27,8 @@ FITTING_SHARE = 0.9
 """Data beyond this share of the cache's limit does not fit: blocks have headers, and eviction keeps room."""
 
 _SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/@]*)?", re.DOTALL)
-_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)\}")
+_BRACES = re.compile(r"\{(?P<first>-?\d+|[A-Za-z])\.\.(?P<last>-?\d+|[A-Za-z])(\.\.-?(?P<step>\d+))?\}|[{},]")
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _MARKER = re.compile(
     r"_(SUCCESS|temporary|metadata|common_metadata|delta_log|started_.*|committed_.*)|__MACOSX"
 )
@@ -80,21 +82,35 @@ def _expand(item: str) -> list[str]:
         return [f"{stem}-{number:05d}-of-{count:05d}{suffix}" for number in range(count)]
     if "{" not in item:
         return [item]
-    count = 1
-    for first, last in _RANGE.findall(item):
-        count *= abs(int(last) - int(first)) + 1
-    _check_count(item, count)
+    _check_count(item, _name_count(item))
     try:
-        names = list(islice(braceexpand(item, escape=False), MAX_NAMES + 1))
-    except ValueError:  # The braces do not pair up.
+        return list(braceexpand(item, escape=False))
+    except (ValueError, RecursionError):  # The braces do not pair up, or are no pattern that anyone wrote.
         return [item]
-    _check_count(item, len(names))
-    return names
+
+
+def _name_count(pattern: str) -> int:
+    """How many names braces stand for, without making any."""
+    groups = [[1]]  # For each open brace, the names in each of its alternatives so far.
+    for token in _BRACES.finditer(pattern):
+        if token["first"]:
+            first, last = (
+                _LETTERS.index(end) if end.isalpha() else int(end) for end in token.group("first", "last")
+            )
+            groups[-1][-1] *= abs(last - first) // (int(token["step"] or 1) or 1) + 1
+        elif token[0] == "{":
+            groups.append([1])
+        elif len(groups) > 1 and token[0] == ",":
+            groups[-1].append(1)
+        elif len(groups) > 1:
+            count = sum(groups.pop())
+            groups[-1][-1] *= count
+    return math.prod(map(sum, groups))
 
 
 def _check_count(item: str, count: int) -> None:
     if count > MAX_NAMES:
-        raise ValueError(f"{redact(item)} stands for {count:,} names or more; the limit is {MAX_NAMES:,}")
+        raise ValueError(f"{redact(item)} stands for {count:,} names; the limit is {MAX_NAMES:,}")
 
 
 def _list_crowded_folders(storage: Storage, names: list[str]) -> dict[str, Entry]:

@@ -46,11 +46,13 @@ class Window:
         """Where the content ends, if that is known."""
         return None if self.compression else self._end
 
-    def advance(self, used_bytes: int) -> None:
-        """Moves to a new buffer, so tasks may keep the old one."""
+    def advance(self, used_bytes: int, limit_bytes: int) -> None:
+        """Moves to a new buffer, so tasks may keep the old one. It grows at most a step past the limit."""
         kept = self.data[used_bytes:]
         self.offset += used_bytes
         size = len(kept) + max(self._step_bytes, len(kept))
+        if 2 * size > limit_bytes:
+            size = max(limit_bytes, len(kept)) + self._step_bytes
         if not self.compression:
             size = min(size, self._end - self.offset)
         data = allocate(size)
@@ -103,6 +105,9 @@ class Framed(Columnar):
             if not skip_errors:
                 raise
             yield ready(Skipped(None, error))
+
+    def checks_late(self, source: Source) -> bool:
+        return sniff(source.read(0, 10)) is not None
 
     def warm(self, source: Source, *, start: int = 0, index: ShardIndex | None = None) -> None:
         source.prefetch(_span(index, start, None)[1], AHEAD_BYTES)

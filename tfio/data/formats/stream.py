@@ -27,6 +27,7 @@ Bytes = npt.NDArray[np.uint8]
 AHEAD_BYTES = 128 << 20  # Enough to keep every connection busy on one file. The budget may allow less.
 _TOP_UP_BYTES = 32 << 20  # Asking in long ranges gives fewer, larger requests.
 _STEP_BYTES = 1 << 20
+MAX_XZ_MEMORY_BYTES = 1 << 30  # A header may ask for 4 GiB; xz -9 needs 65 MiB.
 _MAGIC: dict[Compression, bytes] = {
     "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
@@ -38,7 +39,7 @@ _DECOMPRESSORS: dict[Compression, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
     "zlib": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB),
     "bzip2": bz2.BZ2Decompressor,
-    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, MAX_XZ_MEMORY_BYTES),
 }
 
 
@@ -183,7 +184,7 @@ class _Members(_Decompressed):
             try:
                 plain = self._member.decompress(data, len(out))
             except _DAMAGE as error:
-                self._damage = f"damaged ({error})"
+                self._damage = _in_words(error)
                 return 0
             if self._member.eof:
                 self._member, self._unused = None, self._member.unused_data
@@ -228,5 +229,11 @@ class _Zstd(_Decompressed):
         except OSError as error:
             if self._feed.failed:
                 raise
-            self._damage = "cut short" if "Truncated" in str(error) else f"damaged ({error})"
+            self._damage = _in_words(error)
             return 0
+
+
+def _in_words(error: Exception) -> str:
+    if "memory" in str(error).lower():
+        return f"damaged, or needs a window over the limit; compress it with a smaller one ({error})"
+    return "cut short" if "Truncated" in str(error) else f"damaged ({error})"

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 KEY = "__key__"
 MAX_FIELDS = 4096
 """Different extensions in one shard."""
+_MAX_SPAN_BYTES = 3 * MAX_SAMPLE_BYTES  # A sample is known to be whole only once the member after it is.
 _MAX_CELLS = 1 << 20  # Rows times columns of a batch, most of which are nulls if samples share no fields.
 
 _Fields = dict[bytes, tuple[int, int]]
@@ -52,10 +53,11 @@ class Tar(Framed):
         used = 0
         try:
             while True:
-                window.advance(used)
+                window.advance(used, _MAX_SPAN_BYTES)
                 walk = Walk(window, 0)
                 try:
                     grouping.add(walk.files(), window.offset)
+                    grouping.check_open(walk, window.offset)
                     finished = walk.ended or window.last
                     if (
                         finished
@@ -75,11 +77,6 @@ class Tar(Framed):
                     _check_end(window, walk.position)
                     break
                 used = grouping.reopen(walk.position)
-                # A sample is known to be whole only once the member after it is.
-                if len(window.data) - used > 3 * MAX_SAMPLE_BYTES:
-                    raise BadTar(
-                        window.offset + used, f"a sample's members are over {MAX_SAMPLE_BYTES} bytes apart"
-                    )
         except BadTar as bad:
             raise DataLossError(
                 f"{source.label}: record {grouping.row} at offset {bad.offset}: {bad}"
@@ -131,6 +128,23 @@ class _Grouping:
             elif end - self._first > MAX_SAMPLE_BYTES:
                 raise BadTar(window_offset + first, f"a sample is over the limit of {MAX_SAMPLE_BYTES} bytes")
             fields[extension] = (start, end)
+
+    def check_open(self, walk: Walk, window_offset: int) -> None:
+        """Refuses a sample by the headers seen so far, before the window grows to hold more of it."""
+        if self._key is None:
+            return
+        if len(self._fields) > MAX_FIELDS:
+            raise BadTar(window_offset + self._first, f"there are over {MAX_FIELDS} different extensions")
+        size_bytes = walk.reach - self._first
+        folder, slash, base = walk.upcoming.rpartition(b"/")
+        key, dot, _ = base.partition(b".")
+        if size_bytes > MAX_SAMPLE_BYTES and dot and folder + slash + key == self._key:
+            problem = f"a sample is over the limit of {MAX_SAMPLE_BYTES} bytes"
+        elif size_bytes > _MAX_SPAN_BYTES:
+            problem = f"the sample after this one ends over the limit of {_MAX_SPAN_BYTES} bytes further on"
+        else:
+            return
+        raise BadTar(window_offset + self._first, problem)
 
     def close_sample(self, window_offset: int) -> None:
         key, fields = self._key, self._fields
@@ -214,5 +228,5 @@ def _check_end(window: Window, position: int) -> None:
             )
         if window.last:
             return
-        window.advance(len(window.data))
+        window.advance(len(window.data), _MAX_SPAN_BYTES)
         position = 0

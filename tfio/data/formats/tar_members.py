@@ -13,7 +13,7 @@ from tfio.data.formats.framed import Window
 
 BLOCK_BYTES = 512
 MAX_EXTENSION_BYTES = 1 << 20
-"""Of one pax header or GNU long name."""
+"""Of a pax header or GNU long name. All those of one member may take twice as much."""
 MAX_SAMPLE_BYTES = 1 << 30
 
 # Name, size, checksum, type, and whether there is a name prefix.
@@ -42,6 +42,10 @@ class Walk:
         """Where the first member that is not wholly in the window starts."""
         self.ended = False
         """`position` is at the archive's end marker."""
+        self.reach = len(window.data)
+        """Where the content of the member at `position` ends, as far as is known."""
+        self.upcoming = b""
+        """Its name, if its header is in the window."""
         self._window = window
 
     def files(self) -> Iterator[Member]:
@@ -74,14 +78,14 @@ class Walk:
                 size = 0
             end = start + size
             following = end + -size % BLOCK_BYTES
-            if (
-                size < 0
-                or following > available
-                or size > (MAX_EXTENSION_BYTES if extension else MAX_SAMPLE_BYTES)
-            ):
+            if size < 0 or following > available or size > MAX_EXTENSION_BYTES:
                 self._check_size(at, size, MAX_EXTENSION_BYTES if extension else MAX_SAMPLE_BYTES)
-                return
             if extension:
+                if end - self.position > 2 * MAX_EXTENSION_BYTES:
+                    limit = f"the limit of {2 * MAX_EXTENSION_BYTES} bytes"
+                    self._refuse(at, f"a member's extended headers are over {limit}")
+                if following > available:
+                    return
                 if kind == b"L":
                     long_name = data[start:end].tobytes().partition(b"\0")[0]
                 elif kind in b"xX":
@@ -96,6 +100,9 @@ class Walk:
                         magic, prefix = _PREFIX.unpack_from(data, at)
                         if magic == b"ustar\0":
                             name = prefix.partition(b"\0")[0] + b"/" + name
+                if following > available:
+                    self.reach, self.upcoming = end, name
+                    return
                 if kind in _REGULAR:
                     yield name, self.position, start, end
                 elif kind not in b"3456VD":

@@ -20,6 +20,7 @@ from tfio.errors import DataLossError
 MAX_RECORD_BYTES = 256 << 20
 SPACE = b" \t"
 _LF, _CR = b"\n\r"
+_SCAN_BYTES = 8 << 20  # A long line is searched in parts, whose temporaries are reused.
 
 
 class BadRecord(Exception):
@@ -109,7 +110,7 @@ def split(
     line = None if window.offset else 1
     used = 0
     while not window.last:
-        window.advance(used)
+        window.advance(used, MAX_RECORD_BYTES)
         used = 0
         if not window.offset and window.data[:3].tobytes() == codecs.BOM_UTF8:
             used = 3
@@ -143,15 +144,24 @@ def split(
 
 def _line_ends(data: Bytes) -> tuple[Positions, Positions]:
     """Where each line ends, and where the next starts."""
-    low = np.flatnonzero(data <= _CR)
+    low = np.concatenate(
+        [_breaks(data[at : at + _SCAN_BYTES]) + at for at in range(0, len(data) or 1, _SCAN_BYTES)]
+    )
     found = data[low]
     if not (found == _CR).any():
-        ends = low[found == _LF]
-        return ends, ends + 1
-    breaks = (found == _LF) | (found == _CR)
-    low, found = low[breaks], found[breaks]
+        return low, low + 1
     pairs = (found[:-1] == _CR) & (found[1:] == _LF) & (np.diff(low) == 1)
     return low[np.concatenate([[True], ~pairs])], low[np.concatenate([~pairs, [True]])] + 1
+
+
+def _breaks(data: Bytes) -> Positions:
+    low = data <= _CR
+    if 8 * np.count_nonzero(low) > len(data):  # Hardly text, and their places would take far more memory.
+        return np.flatnonzero((data == _LF) | (data == _CR))
+    places = np.flatnonzero(low)
+    found = data[places]
+    breaks: Positions = places[(found == _LF) | (found == _CR)]
+    return breaks
 
 
 def _without_blanks(

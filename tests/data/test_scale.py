@@ -8,50 +8,74 @@ from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tfio
 from tests.data import shards
 from tests.data.shards import dataset, flat, saved
 from tfio.data import cursor
-from tfio.data import dataset as dataset_module
-from tfio.fs.entry import Entry
-from tfio.fs.source import BytesSource
-from tfio.fs.storage import Storage
 
 
 def held():
-    """Descriptors, the pipeline's threads, and live objects."""
-    gc.collect()
+    """Descriptors, the pipeline's threads, all of tfio's threads, live objects, and the bytes of buffers."""
     for thread in threading.enumerate():
         if thread.name == "tfio-data":
             thread.join(5)
-    threads = sum(thread.name == "tfio-data" for thread in threading.enumerate())
-    return len(os.listdir("/dev/fd")), threads, sys.getallocatedblocks()
+    gc.collect()
+    names = [thread.name for thread in threading.enumerate()]
+    return {
+        "descriptors": len(os.listdir("/dev/fd")),
+        "data threads": names.count("tfio-data"),
+        "threads": sum(name.startswith("tfio") for name in names),
+        "objects": sys.getallocatedblocks(),
+        "bytes": pa.total_allocated_bytes(),
+    }
 
 
 @contextmanager
-def nothing_grows(descriptors=0):
-    """The allowance is below one object for each round, so that the least leak shows."""
+def nothing_grows(connections=0):
+    """The allowance is below one object for each round, so that the least leak shows.
+
+    Sockets, at both ends, and threads come on demand, so a few connections' worth may still be added.
+    """
     before = held()
     yield
     after = held()
-    assert after[0] <= before[0] + descriptors
-    assert after[1] == 0
-    assert after[2] < before[2] + 900
+    assert after["descriptors"] <= before["descriptors"] + 2 * connections
+    assert after["data threads"] == 0
+    assert after["threads"] <= before["threads"] + connections
+    assert after["objects"] < before["objects"] + 900
+    assert after["bytes"] <= before["bytes"]
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_nothing_grows_over_1000_epochs_with_abandoned_iterators(tmp_path, monkeypatch, shuffle):
+@pytest.mark.parametrize(
+    ("place", "shuffle"), [("local", True), ("cached", False), ("beyond the cache", True)]
+)
+def test_nothing_grows_over_1000_epochs_with_abandoned_iterators(
+    store, tmp_path, monkeypatch, place, shuffle
+):
     monkeypatch.setattr(cursor, "_SMALL_BYTES", 0)  # So that the decoding threads take part.
-    data = dataset(
-        shards.write(tmp_path, [8, 8], "tfrecord"), batch_size=4, shuffle=shuffle, shuffle_buffer=100
-    )
-    for _ in range(30):
-        list(data)
-    with nothing_grows():
-        for epoch in range(1000):
+    folder = shards.write(tmp_path, [8, 8], "tfrecord", padding=1000)
+    config = {"cache": {"block_size": "4KiB", "memory_size": 0}, "fetch": {"connections": 2}}
+    if place == "beyond the cache":
+        config["cache"]["disk_size"] = "16KiB"
+    url = folder if place == "local" else shards.upload(store, folder)
+    options = {"batch_size": 4, "shuffle": shuffle, "shuffle_buffer": 100, "config": config}
+    data = tfio.Dataset(url, features=shards.FEATURES, **options)
+    store.log = None
+
+    def epochs(count):
+        for epoch in range(count):
             assert len(list(islice(data, epoch % 6))) == min(epoch % 6, 4)
+        tfio.get_cache(config).finish()
+
+    epochs(60)
+    store.counts.clear()
+    with nothing_grows(connections=0 if place == "local" else 2):
+        epochs(1000)
+    assert (store.counts["GET"] > 500) == (place == "beyond the cache")
+    assert tfio.get_cache(config).scheduler.used_bytes == 0
 
 
 def test_abandoning_a_pass_gives_back_its_read_ahead(store, tmp_path):
@@ -62,7 +86,7 @@ def test_abandoning_a_pass_gives_back_its_read_ahead(store, tmp_path):
     data = data.map(dict, threads=2)
     for _ in range(5):
         next(iter(data))
-    assert held()[1] == 0
+    assert held()["data threads"] == 0
     cache = tfio.get_cache({"cache": {"disk_size": 0, "memory_size": 0}})
     assert all(file.closed for file in cache._files)
 
@@ -81,33 +105,50 @@ def test_random_access_to_2000_small_objects_keeps_nothing(store):
         store.log.clear()
 
     read(order[:20])
-    with nothing_grows(descriptors=4):
+    with nothing_grows(connections=2):
         read(order[20:])
     cache = tfio.get_cache(config)
     assert cache.scheduler.used_bytes <= 50 * 10_000
     assert all(file.closed for file in cache._files)
 
 
-def test_100000_files_are_planned_without_opening_them_and_the_state_stays_small(monkeypatch):
-    entries = [Entry(f"memory://photos/{number % 10}/{number}.jpg", 1, "v") for number in range(100_000)]
-    monkeypatch.setattr(dataset_module, "find_shards", lambda *_: entries)
-    opened = []
+def test_100000_files_take_a_listing_and_only_the_reads_that_are_needed(store):
+    store.put("b/content", b"x")
+    parts = store.objects["b", "content"].parts
+    for number in range(100_000):
+        store.publish("b", f"photos/{number % 10}/{number}.jpg", parts)
+    options = {"batch_size": 100, "shuffle": True, "rank": 3, "world_size": 200}
+    data = tfio.Dataset("s3://b/photos", **options, config={"cache": {"stat_max_age": "1h"}})
+    paths = [path for batch in islice(data, 2) for path in batch["path"]]
+    state = saved(data)
+    assert len(str(state)) < 500
+    data.load_state_dict(state)
+    paths += [path for batch in data for path in batch["path"]]
+    assert len(data.shards) == 100_000
+    assert len(set(paths)) == len(paths) == 500
+    assert {request.key for request in store.log if request.method == "GET"} == {f"photos/{p}" for p in paths}
+    assert store.counts["LIST"] <= 110
+    assert store.counts["HEAD"] <= 2
 
-    def source(self, entry, **_):
-        opened.append(entry)
-        return BytesSource(entry, b"x")
 
-    monkeypatch.setattr(Storage, "source", source)
-    data, later = (
-        tfio.Dataset("memory://photos", batch_size=100, shuffle=True, rank=3, world_size=8) for _ in range(2)
-    )
-    paths = [path for batch in islice(data, 100) for path in batch["path"]]
-    assert len(opened) < 11_000
-    assert len(str(saved(data))) < 500
-    later.load_state_dict(saved(data))
-    paths += [path for batch in later for path in batch["path"]]
-    assert len(set(paths)) == len(paths) == 12_500
-    assert len(opened) < 13_500
+@pytest.mark.parametrize("cached", ["a", "z"])
+def test_only_the_files_that_rules_send_through_the_cache_count_against_it(store, cached):
+    """Whether they are listed first or last."""
+    for name in "az":
+        for shard in range(8):
+            store.put(f"b/{name}/{shard}.bin", bytes([shard]) * (1 << 20))
+
+    def reading(disk_size):
+        rule = {"prefix": f"s3://b/{'az'.replace(cached, '')}/", "cache": False}
+        config = {"cache": {"disk_size": disk_size}, "rule": [rule]}
+        return (
+            tfio.Dataset("s3://b/*/*.bin", format=tfio.Tokens("uint16", 64), config=config)
+            ._next_pass()
+            .reading
+        )
+
+    assert reading("4MiB").scan is not None
+    assert reading("12MiB").scan is None
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -1,6 +1,7 @@
 """Parquet and Arrow IPC."""
 
 import io
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+import tfio
 from tests.formats.helpers import fitted, pieces, read, rows_of, source_of
 from tfio import DataLossError, FixedLen, VarLen
 from tfio.data.formats.parquet import Parquet
@@ -112,6 +114,31 @@ def test_one_column_of_fifty_fetches_only_its_blocks_and_the_footer_all_at_once(
             table["c7"]
         )
     assert store.counts["bytes_sent"] <= len(blocks) << 16 < len(data) / 15
+
+
+def test_the_chunks_of_one_column_are_in_flight_together(store):
+    table = {f"c{n}": np.arange(32_000) + n for n in range(50)}
+    data = parquet_of(table, row_group_size=8000, compression=None, use_dictionary=False)
+    dataset = tfio.Dataset(
+        store.put("b/a.parquet", data),
+        columns=["c7"],
+        batch_size=32_000,
+        config={"cache": {"block_size": "128KiB"}},
+    )
+    assert dataset.format.name == "parquet"  # The footer is cached from here on.
+    waiting, all_four = set(), threading.Event()
+
+    def answer_none_before_all_groups_are_asked_for(request):
+        if request.method == "GET":
+            waiting.add(int(request.headers["range"][6:].partition("-")[0]) * 4 // len(data))
+            if len(waiting) == 4:
+                all_four.set()
+            return None if all_four.wait(10) else 403
+
+    store.fault = answer_none_before_all_groups_are_asked_for
+    (batch,) = dataset
+    assert batch["c7"].tolist() == table["c7"].tolist()
+    assert store.counts["bytes_sent"] < len(data) / 9
 
 
 def test_a_damaged_row_group_is_named_or_skipped_alone():

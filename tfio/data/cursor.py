@@ -17,7 +17,7 @@ import pyarrow as pa
 from tfio.data.blocks import ROW_BITS, Block, TextBlock, row_bytes
 from tfio.data.columns import Numbers
 from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
-from tfio.data.reading import Reading
+from tfio.data.reading import Reading, error_in
 from tfio.data.spans import Span
 from tfio.data.threads import Crew
 from tfio.errors import DataLossError
@@ -72,6 +72,10 @@ class _Job(NamedTuple):
     """To be closed once the job is done."""
 
 
+class _Refetching(Exception):
+    """Reading must start again from the next row to be handed on."""
+
+
 class Cursor:
     """One reader's way through a list of spans. It has `1 / among` of the budget for reading ahead.
 
@@ -98,6 +102,8 @@ class Cursor:
         self._weigh = weigh
         self._span, self._passed = start  # The place of the next row to be handed on.
         self._lost = -1  # A span whose remaining jobs are of no use.
+        self._first = start
+        self._refetched: set[int] = set()  # Spans that have had their second chance.
         self._open: set[Source] = set()
         self._files = self._sources()
 
@@ -111,6 +117,14 @@ class Cursor:
             self._open.pop().close(wait=False)
 
     def parts(self) -> Generator[Part, None, None]:
+        while True:
+            with suppress(_Refetching):
+                yield from self._parts()
+                return
+            self._start = (self._span, self._passed)
+            self._files = self._sources()
+
+    def _parts(self) -> Generator[Part, None, None]:
         depth = max(2, (self._crew.size + 2) // self._among)
         queue: deque[_Job] = deque()
         try:
@@ -302,6 +316,7 @@ class Cursor:
         decoded = self._crew.result(job.result) if isinstance(job.result, Future) else job.result
         if job.source is not None:
             self._close(job.source)
+        self._second_chance(decoded)
         held: Part | None = None
         for content, runs, sizes in decoded:
             if runs[0][0] == self._lost:
@@ -323,6 +338,17 @@ class Cursor:
         if held is not None:
             held.marks.places[-1] = (self._span, self._passed)
             yield held
+
+    def _second_chance(self, decoded: list[_Decoded]) -> None:
+        """Before any of a job's rows are handed on, has files that look damaged fetched again."""
+        again = False
+        for content, runs, _ in decoded:
+            if (error := error_in(content)) and (number := runs[0][0]) not in self._refetched:
+                self._refetched.add(number)
+                begun = number == self._span and self._passed and (number, self._passed) != self._first
+                again |= self._reading.refetch(self._spans[number].entry, error, begun=bool(begun))
+        if again:
+            raise _Refetching
 
     def _move_to(self, number: int) -> None:
         while self._span < number:

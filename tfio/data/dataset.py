@@ -164,10 +164,10 @@ class Dataset(Pipeline):
         storage, entries = self._storage, find_shards(self._storage, self._urls)
         if self._known is None or self._known.entries != entries or not all(e.signature for e in entries):
             format = choose_format(storage, entries, **self._choices)
-            cached = any(storage.is_cached(entry.url) for entry in {e.url[:3]: e for e in entries}.values())
+            cached_bytes = sum(entry.size for entry in entries if storage.is_cached(entry.url))
             indexes = Indexes(storage, format, self._index)
             self._known = Files(
-                entries, Reading(storage, format, indexes, self._options.on_error == "skip", cached)
+                entries, Reading(storage, format, indexes, self._options.on_error == "skip", cached_bytes)
             )
         return self._known
 

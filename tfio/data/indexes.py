@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from tfio.data.formats.base import Format, ShardIndex
+from tfio.data.formats.refetching import examine
 from tfio.data.threads import Crew
 from tfio.errors import FileChangedError
 from tfio.fs.backends.base import SETTLE_SECONDS
@@ -66,10 +67,15 @@ class Indexes:
         """The index, by a scan if need be. The scan is remembered for every process on the host."""
         index = self.known(entry)
         if index is None:
-            with self.storage.source(entry) as source:
-                index = self.format.scan_index(source)
+            index = self._scan(entry)
             self._keep(entry, index)
         return index
+
+    def _scan(self, entry: Entry) -> ShardIndex:
+        if not self.format.refetches:
+            return examine(self.storage, entry, self.format.scan_index)
+        with self.storage.source(entry) as source:
+            return self.format.scan_index(source)
 
     def _keep(self, entry: Entry, index: ShardIndex) -> None:
         if entry.signature is not None:
@@ -95,8 +101,7 @@ class Indexes:
             raise ValueError(f"{entry.label}: {reason}, so an index could not be told from a stale one")
         if index := self._from_file(entry):
             return index, "up to date"
-        with self.storage.source(entry) as source:
-            index = self._recall(entry) or self.format.scan_index(source)
+        index = self._recall(entry) or self._scan(entry)
         self._keep(entry, index)
         self.storage.write_bytes(self.url_for(entry), encode(index, self._subject(entry)))
         return index, "written"
@@ -122,8 +127,7 @@ class Indexes:
     def _from_metadata(self, entry: Entry) -> ShardIndex | None:
         if type(self.format).quick_index is Format.quick_index:
             return None
-        with self.storage.source(entry) as source:
-            return self.format.quick_index(source)
+        return examine(self.storage, entry, self.format.quick_index)
 
     def _from_file(self, entry: Entry) -> ShardIndex | None:
         if not entry.cacheable:

@@ -98,7 +98,7 @@ class Lane:
             rest = yield from self._cut(following)
             while not self.endless and following():
                 pass  # Damage at the very end counts too.
-        if reading.cached:
+        if reading.cached_bytes:
             reading.storage.drain()
         return rest
 

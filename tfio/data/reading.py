@@ -6,14 +6,16 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import xxhash
 
 from tfio.data.blocks import ROW_BITS, ColumnTypeError, row_bytes
 from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped
+from tfio.data.formats.refetching import drop_suspect, examine
 from tfio.data.indexes import Indexes, in_parallel
 from tfio.data.shards import FITTING_SHARE
 from tfio.data.spans import Span
@@ -26,6 +28,9 @@ _PROBED_FILES = 8
 _PROBE_BYTES = 4096
 _WEIGHED_ROWS = 256
 _WEIGHED_BYTES = 1 << 20
+_REFETCHED = "fetched again for damage"
+
+_Index = TypeVar("_Index", ShardIndex, ShardIndex | None)
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ class Reading:
     format: Format
     indexes: Indexes
     skip_errors: bool = False
-    cached: bool = False
-    """Some of the files go through the cache."""
+    cached_bytes: int = 0
+    """The size of the files that go through the cache."""
     scan: Scan | None = None
+    thorough: bool = False
+    """Damage is fetched again even if this host has done so before."""
     late_text: bool = False
     """Blocks will only be cut into batches, in order."""
     damaged: dict[str, str] = field(default_factory=dict)
@@ -52,7 +59,7 @@ class Reading:
     def index_of(self, entry: Entry) -> ShardIndex:
         """By a scan if need be. When skipping damage, it counts a file up to where reading must give up."""
         try:
-            return self.received.get(entry) or self.indexes.get(entry)
+            return _within_limit(entry, self.received.get(entry) or self.indexes.get(entry))
         except DataLossError as error:
             if not self.skip_errors:
                 raise
@@ -66,8 +73,8 @@ class Reading:
         return ShardIndex(count)
 
     def quick_index_of(self, entry: Entry) -> ShardIndex | None:
-        with suppress(DataLossError), self.storage.source(entry, scan=self.scan) as source:
-            return self.format.quick_index(source)
+        with suppress(DataLossError):
+            return _within_limit(entry, examine(self.storage, entry, self.format.quick_index, self.scan))
         return None  # Reading will report the damage, in its turn.
 
     def counts(self, entries: Sequence[Entry]) -> list[int]:
@@ -79,21 +86,59 @@ class Reading:
         self, entry: Entry, start: int = 0, stop: int | None = None, index: ShardIndex | None = None
     ) -> Iterator[Piece]:
         """Reads on the calling thread."""
+        row, refetched = start, False
+        while True:
+            with closing(self._outcomes(entry, row, stop, index)) as outcomes:
+                for pieces in outcomes:
+                    if not refetched and (error := next(filter(None, map(error_in, pieces)), None)):
+                        refetched = True
+                        if self.refetch(entry, error, begun=row > start):
+                            break
+                    for piece in pieces:
+                        if isinstance(piece, Exception):
+                            raise piece
+                        row += (piece.count or 0) if isinstance(piece, Skipped) else piece.num_rows
+                        yield piece
+                else:
+                    return
+
+    def _outcomes(
+        self, entry: Entry, start: int, stop: int | None, index: ShardIndex | None
+    ) -> Generator[Sequence[Piece | Exception], None, None]:
         source = self.storage.source(entry, scan=self.scan)
         try:
             for task in self.format.read(
                 source, start=start, stop=stop, index=index, skip_errors=self.skip_errors
             ):
-                yield from task()
+                yield task()
+        except Exception as error:
+            yield [error]
         finally:
             source.close(wait=False)
+
+    def refetch(self, entry: Entry, error: Exception, *, begun: bool) -> bool:
+        """Drops a file's cached copy if the error may lie in that. Returns whether to read on from a new one.
+
+        `begun` says that samples of the old copy have been handed on.
+        """
+        storage = self.storage
+        if self.format.refetches or not storage.is_cached(entry.url):
+            return False
+        # A file with a few bad lines, which are skipped, must not be downloaded in every epoch.
+        once = self.skip_errors and not self.thorough and isinstance(error, DataLossError)
+        if once and storage.recall(entry, _REFETCHED):
+            return False
+        dropped = drop_suspect(storage, entry, error)
+        if once:
+            storage.remember(entry, _REFETCHED, b"yes")
+        return dropped and not (begun and examine(storage, entry, self.format.checks_late, self.scan))
 
     @contextmanager
     def warming(self, entries: Sequence[Entry]) -> Iterator[None]:
         """Fetches files that are about to be read one by one, together and as far as the budget allows."""
         sources = []
         try:
-            for entry in entries if self.cached else ():
+            for entry in entries if self.cached_bytes else ():
                 if self.storage.is_cached(entry.url):
                     sources.append(self.storage.source(entry, scan=self.scan))
                     self.format.warm(sources[-1])
@@ -153,12 +198,22 @@ class Files:
         return {"count": len(self.entries), "bytes": self.size_bytes, "digest": self.fingerprint}
 
     def exceeds_cache(self) -> bool:
-        disk = self.reading.storage.cache.disk if self.reading.cached else None
+        disk = self.reading.storage.cache.disk if self.reading.cached_bytes else None
         try:
             limit_bytes = disk.usage().limit_bytes if disk else None
         except OSError:
             return False
-        return limit_bytes is not None and self.size_bytes > FITTING_SHARE * limit_bytes
+        return limit_bytes is not None and self.reading.cached_bytes > FITTING_SHARE * limit_bytes
+
+
+def error_in(piece: object) -> Exception | None:
+    return piece.error if isinstance(piece, Skipped) else piece if isinstance(piece, Exception) else None
+
+
+def _within_limit(entry: Entry, index: _Index) -> _Index:
+    if index is not None and index.count > 1 << ROW_BITS:
+        raise ValueError(f"{entry.label}: has {index.count:,} samples, over the limit of {1 << ROW_BITS:,}")
+    return index
 
 
 def sample_label(entries: Sequence[Entry], sample_id: int) -> str:

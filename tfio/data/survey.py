@@ -19,6 +19,7 @@ from tfio.data.formats.detect import choose_format, detect_format, make_format
 from tfio.data.formats.tfrecord import TFRecord, infer_features
 from tfio.data.formats.wrappers import Metered, Unhurried
 from tfio.data.indexes import Indexes, in_parallel
+from tfio.data.reading import Reading
 from tfio.data.shards import Urls, find_shards
 from tfio.data.suggest import suggest_features
 from tfio.data.threads import decoders
@@ -180,10 +181,11 @@ class Survey:
         except (OSError, ValueError) as error:
             yield str(error)
 
-    def _pieces(self, entry: Entry, format: Format, **span: Any) -> Iterator[Piece]:
-        with self.storage.source(entry) as source:
-            for task in format.read(source, **span):
-                yield from task()
+    def _pieces(
+        self, entry: Entry, format: Format, *, stop: int | None = None, skip_errors: bool = False
+    ) -> Iterator[Piece]:
+        reading = Reading(self.storage, format, Indexes(self.storage, format), skip_errors, thorough=True)
+        return reading.pieces(entry, 0, stop)
 
     def _first(self, count: int) -> Iterator[pa.RecordBatch]:
         for entry in self.entries:

@@ -58,13 +58,20 @@ def read_spans(work: pa.Table, finisher: Finisher, config: ConfigLike) -> Iterat
     """Runs on a node. Unless the dataset was given a configuration, the node's own applies."""
     sent = finisher.reading
     storage = Storage(config, sent.storage.storage_options)
-    reading = replace(sent, storage=storage, indexes=Indexes(storage, sent.format, sent.indexes.location))
+    groups: list[list[Span]] = [pickle.loads(packed) for packed in work["spans"].to_pylist()]
+    reading = replace(
+        sent,
+        storage=storage,
+        indexes=Indexes(storage, sent.format, sent.indexes.location),
+        cached_bytes=sum(
+            span.size_bytes for own in groups for span in own if storage.is_cached(span.entry.url)
+        ),
+    )
     finisher = replace(finisher, reading=reading)
     skips = Skips()
-    for packed in work["spans"].to_pylist():
-        spans = pickle.loads(packed)
+    for spans in groups:
         yield from (_mapped if finisher.stages else _plain)(spans, finisher, skips)
-    if reading.cached:
+    if reading.cached_bytes:
         storage.drain()
 
 

@@ -49,6 +49,8 @@ class Format(ABC):
     name: str
     pooled: bool = True
     """Whether its tasks gain from other threads; false if they hold the GIL throughout."""
+    refetches: bool = False
+    """Whether it has fetched the file a second time before it reports damage."""
     fixed_index: ShardIndex | None = None
     """The index of every file, if it is the same for all and so needs no look at them."""
 
@@ -77,6 +79,10 @@ class Format(ABC):
         The iterator does what must happen in order (fetching, with its own prefetching; decompressing;
         framing) and the tasks the rest. Damage raises `DataLossError`, or with `skip_errors` gives `Skipped`.
         """
+
+    def checks_late(self, source: Source) -> bool:
+        """Whether damage that is found in this file may have changed samples that came before it."""
+        return False
 
     def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
         """Whole small files as one batch, with each file's number of samples.

@@ -14,6 +14,7 @@ import pyarrow as pa
 from tfio.data.features import Features, FixedLen, VarLen
 from tfio.data.formats.arrays import numbers, shaped
 from tfio.data.formats.base import Format
+from tfio.data.formats.refetching import examine
 from tfio.errors import DataLossError
 
 if TYPE_CHECKING:
@@ -81,8 +82,7 @@ class Columnar(Format):
             if self.schema is not None or len(damage) == _DAMAGED_FILES_TRIED:
                 break
             try:
-                with storage.source(entry) as source:
-                    self.schema, self.schema_label = self.find_schema(source), entry.label
+                self.schema, self.schema_label = examine(storage, entry, self.find_schema), entry.label
             except DataLossError as error:
                 damage.append(error)
         if self.schema is None and damage:

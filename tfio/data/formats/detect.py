@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfio.data.formats.base import Format
 from tfio.data.formats.columns import Columnar, Selection, listed
+from tfio.data.formats.refetching import examine
 from tfio.data.formats.stream import open_stream, sniff
 from tfio.data.formats.wrappers import Picked
 from tfio.errors import DataLossError
@@ -126,14 +127,16 @@ def detect_format(storage: Storage, entries: Sequence[Entry]) -> str:
     first = next((entry for entry in entries if entry.size), None)
     if first is None:
         return "text" if known else "tfrecord"  # Whose files may be empty, and often have no suffix.
-    with storage.source(first) as source:
-        name = _by_content(source)
     if known:  # Any bytes would pass for lines, and people do call record files ".txt".
-        return "tfrecord" if name == "tfrecord" else "text"
-    if name is not None:
+        return "tfrecord" if examine(storage, first, _by_content) == "tfrecord" else "text"
+    return examine(storage, first, _told_by_content)
+
+
+def _told_by_content(source: Source) -> str:
+    if name := _by_content(source):
         return name
     raise ValueError(
-        f"{first.label}: neither its name nor its content tells its format; pass format= with one of"
+        f"{source.label}: neither its name nor its content tells its format; pass format= with one of"
         f" {listed(_CLASSES)}, or tfio.Tokens(dtype, length) for a flat file of tokens"
     )
 

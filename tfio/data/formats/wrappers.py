@@ -21,6 +21,7 @@ class _Wrapper(Format):
         self.name = format.name
         self.fixed_index = format.fixed_index
         self.pooled = format.pooled
+        self.refetches = format.refetches
 
     @property
     def index_key(self) -> str:
@@ -29,6 +30,9 @@ class _Wrapper(Format):
     @property
     def sparse(self) -> bool:
         return self.format.sparse
+
+    def checks_late(self, source: Source) -> bool:
+        return self.format.checks_late(source)
 
     def warm(self, source: Source, **span: Any) -> None:
         self.format.warm(source, **span)
@@ -93,6 +97,9 @@ class _UnhurriedSource(Source):
 
     def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
         return self._source.readinto(offset, buffer)
+
+    def discard(self) -> bool:
+        return self._source.discard()
 
 
 class _MeteredSource(Source):

@@ -32,6 +32,7 @@ class TFRecord(Format):
     """
 
     name = "tfrecord"
+    refetches = True  # Its records' checksums let it go on even within a compressed file.
 
     def __init__(
         self,

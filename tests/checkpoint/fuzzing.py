@@ -254,6 +254,11 @@ def main(seed, rounds):
                 except Exception as error:
                     failures += 1
                     print(f"{case.__name__}, seed {number}: {error!r:.200}")
+    from tests.checkpoint import strategies
+
+    for name in strategies.STRATEGIES:
+        with tempfile.TemporaryDirectory() as folder:
+            strategies.explore(name, Path(folder), rounds, seed)
     sys.exit(failures > 0)
 
 

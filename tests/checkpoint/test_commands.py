@@ -221,6 +221,7 @@ def test_convert_filters_casts_and_keeps_metadata(tmp_path, store, cli):
         ("out.npz", ["--dtype", "float16"], "'big' holds 100000.0, which float16 cannot"),
         ("out.ckpt", ["--dtype", "float8_e4m3fn"], "which float8_e4m3fn cannot"),
         ("out.npz", ["--dtype", "int64=uint8"], "'count' holds -1"),
+        ("out.npz", ["--dtype", "int64=float32"], "'count' holds 16777217"),
         ("out.npz", ["--dtype", "int8"], "say what to cast"),
         ("out.npz", ["--dtype", "bf16"], "unknown dtype 'bf16'"),
         ("out.npz", ["--dtype", "bfloat16"], "npz cannot hold 'big'"),
@@ -234,7 +235,9 @@ def test_convert_filters_casts_and_keeps_metadata(tmp_path, store, cli):
 )
 def test_convert_refuses_to_lose_data_and_writes_nothing(tmp_path, cli, target, options, message):
     source = write(
-        tmp_path, {"big": np.array([1.0, 1e5]), "count": np.array([-1]), "x.big": np.array([b"x"])}, "npz"
+        tmp_path,
+        {"big": np.array([1.0, 1e5]), "count": np.array([-1, 2**24 + 1]), "x.big": np.array([b"x"])},
+        "npz",
     )
     before = source.read_bytes()
     result = cli("ckpt", "convert", source, tmp_path / target, *options)

@@ -1,18 +1,20 @@
-"""A quick, seeded run of the fuzzer, and crafted files that pass each stated limit."""
+"""A quick, seeded run of the fuzzers, and crafted files that pass each stated limit."""
 
+import json
 import random
-import struct
+import subprocess
+import sys
+import time
 import tracemalloc
-import zipfile
 
 import pytest
 
 import tfio
-from tests.checkpoint import fuzzing
-from tests.checkpoint.fuzzing import PICKLE, npy, pickled_tensor, text, torch_archive, zipped
-from tests.checkpoint.making import MIB, load, noise, put_folder
-from tfio.checkpoint.formats import leveldb, tensorflow
-from tfio.crc32c import masked_crc32c
+from bench.harness import ROOT
+from tests.checkpoint import bombs, fuzzing, strategies
+from tests.checkpoint.bombs import BOMBS, pickled
+from tests.checkpoint.fuzzing import PICKLE, pickled_tensor, text, torch_archive
+from tests.checkpoint.making import MIB, load, put_folder
 
 
 @pytest.mark.parametrize("case", fuzzing.CASES, ids=lambda case: case.__name__)
@@ -25,94 +27,47 @@ def test_the_unmutated_pickle_is_sound(tmp_path):
     assert list(load(put_folder(tmp_path, {"m.pt": torch_archive(PICKLE)}))) == ["w", "t", "p", "m/b"]
 
 
-def safetensors(header):
-    return {"m.safetensors": struct.pack("<Q", len(header)) + header}
+@pytest.mark.parametrize("name", strategies.STRATEGIES)
+def test_only_documented_errors_come_out_of_generated_files(tmp_path, name):
+    readable = strategies.explore(name, tmp_path, 150, 0)
+    assert 0 < sum(readable) < len(readable)
 
 
-def pickled(body):
-    return {"m.pt": torch_archive(b"\x80\x02" + body + b".")}
-
-
-def table_of(block, compression=b"\0"):
-    def sealed(stored):
-        return stored + struct.pack("<I", masked_crc32c(stored))
-
-    handle = b"\0" + leveldb.varint(len(block))
-    index = bytes([0, 1, len(handle)]) + b"k" + handle + struct.pack("<II", 0, 1)
-    footer = b"\0\0" + leveldb.varint(len(block) + 5) + leveldb.varint(len(index))
-    return {"m.index": sealed(block + compression) + sealed(index + b"\0") + footer.ljust(40) + leveldb.MAGIC}
-
-
-def bundle_with(change):
-    entries, data = fuzzing.bundle()
-    return {
-        "m.index": leveldb.build_table((entries | change(entries)).items()),
-        "m.data-00000-of-00001": data,
-    }
-
-
-def header(**fields):
-    return lambda _: {b"": tensorflow._Header(**fields).SerializeToString()}
-
-
-def inflated_claim():
-    data = bytearray(zipped({"a.npy": npy(noise(3))}, zipfile.ZIP_DEFLATED))
-    struct.pack_into("<I", data, data.index(b"PK\1\2") + 24, 2**32 - 2)
-    return {"m.npz": bytes(data)}
-
-
-DOUBLINGS = b"]]aq\0" + b"h\0h\0\x86q\0" * 60
-GROWING_KEYS = b"".join(leveldb.varint(100 * n) + b"\x64\0" + b"k" * 100 for n in range(3000))
-BOMBS = {
-    "header length": (lambda: {"m.safetensors": struct.pack("<Q", 2**62) + b"{}"}, "limit is 100000000"),
-    "nested JSON": (lambda: safetensors(b'{"a":' + b"[" * 100_000), "not valid JSON"),
-    "rank": (
-        lambda: safetensors(b'{"a":{"dtype":"U8","shape":[%s0],"data_offsets":[0,0]}}' % (b"1," * 64)),
-        "malformed",
-    ),
-    "shape": (
-        lambda: safetensors(b'{"a":{"dtype":"U8","shape":[99999999999],"data_offsets":[0,99999999999]}}'),
-        "cut short",
-    ),
-    "Snappy length": (lambda: table_of(leveldb.varint(90_000_000) + b"x", b"\1"), "claims to unpack"),
-    "shard count": (lambda: bundle_with(header(num_shards=2**31 - 1)), "limit is 99999"),
-    "newer version": (lambda: bundle_with(header(version={"min_consumer": 2})), "reader of version 2"),
-    "repeated entries": (lambda: bundle_with(lambda old: {b"again": old[b"w"]}), "take more bytes"),
-    "pickled length": (lambda: pickled(b"\x8e" + struct.pack("<Q", 2**40)), "claims 1099511627776 bytes"),
-    "nested pickle": (lambda: pickled(b")" + b"\x85" * 20_000), "limit of 100"),
-    "unfolding pickle": (lambda: pickled(DOUBLINGS), "128 times its size"),
-    "repeated tensor": (
-        lambda: pickled(b"(" + pickled_tensor(0, (1 << 23,), (0,)) + b"q\1" + b"h\1" * 999 + b"t"),
-        "1032 times",
-    ),
-    "past its storage": (lambda: pickled(pickled_tensor(1)), "reaches past"),
-    "deflate ratio": (inflated_claim, "claims 4294967294 bytes"),
-    "npy shape": (
-        lambda: {
-            "m.npz": zipped({"a.npy": npy(noise(3)).replace(b"(3,), }" + b" " * 11, b"(999999999999,), }")})
-        },
-        "cannot hold",
-    ),
-}
+@pytest.fixture(scope="module")
+def under_a_memory_cap(tmp_path_factory):
+    command = [sys.executable, "-m", bombs.__name__, tmp_path_factory.mktemp("bombs")]
+    return json.loads(
+        subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, timeout=100).stdout
+    )
 
 
 @pytest.mark.parametrize("name", BOMBS)
-def test_a_file_past_a_limit_is_refused_with_no_large_allocation(tmp_path, name):
-    make, message = BOMBS[name]
-    put_folder(tmp_path, contents := make())
+def test_a_file_past_a_limit_is_refused_quickly_under_a_memory_cap(under_a_memory_cap, name):
+    outcome, processor_seconds = under_a_memory_cap[name]
+    assert outcome.startswith("DataLossError") and BOMBS[name][1] in outcome
+    assert processor_seconds < 5
+
+
+@pytest.mark.parametrize("name", bombs.SMALL)
+def test_a_small_file_past_a_limit_causes_no_large_allocation(tmp_path, name):
+    path = bombs.write(tmp_path, name)
     tracemalloc.start()
     try:
-        with pytest.raises(tfio.DataLossError, match=message):
-            load(tmp_path / next(iter(contents)))
+        with pytest.raises(tfio.DataLossError):
+            load(path)
         assert tracemalloc.get_traced_memory()[1] < 32 * MIB
     finally:
         tracemalloc.stop()
 
 
-def test_index_keys_that_grow_without_end_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(leveldb, "MAX_HEADER_BYTES", MIB)
-    with pytest.raises(tfio.DataLossError, match="unpack to more than the limit"):
-        load(put_folder(tmp_path, table_of(GROWING_KEYS + struct.pack("<II", 0, 1))))
+@pytest.mark.parametrize("function", [b"c_codecs\nencode\n(", pickled_tensor()[:-2]], ids=["bytes", "tensor"])
+def test_a_call_with_many_arguments_can_be_shared(tmp_path, function):
+    """It would take minutes to go through the arguments each time."""
+    body = b"(" + function + b"N" * 300_000 + b"tRq\0" + b"h\0" * 20_000 + b"t"
+    began = time.process_time()
+    with tfio.open_checkpoint(put_folder(tmp_path, pickled(body))) as checkpoint:
+        assert len(checkpoint) + len(checkpoint.opaque) == 20_001
+    assert time.process_time() - began < 10
 
 
 def test_a_huge_memo_index_and_a_deep_key_cost_nothing(tmp_path):

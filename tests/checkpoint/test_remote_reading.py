@@ -2,6 +2,7 @@
 
 import io
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ SMALL_BLOCKS = {"cache": {"block_size": BLOCK}}
 
 
 @pytest.mark.parametrize("format", ["safetensors", "npz", "tensorflow"])
-def test_requests_follow_bytes_not_tensors(tmp_path, store, format):
+def test_requests_follow_bytes_not_tensors(tmp_path, store, monkeypatch, format):
+    monkeypatch.setattr(store, "latency_seconds", 0.02)
     tensors = {f"t{number}": noise(4096, seed=number) for number in range(500)}
     path = write(tmp_path, tensors, format)
     url = f"{upload(store, tmp_path, 'b/run')}/{path.name}"
@@ -137,6 +139,20 @@ def test_a_failing_store_is_not_mistaken_for_a_damaged_archive(store):
     store.fault = lambda request: 403 if request.headers.get("range", "bytes=0-")[:8] != "bytes=0-" else None
     with pytest.raises(PermissionError):
         load(url, config=SMALL_BLOCKS)
+
+
+def test_shards_are_opened_on_threads_that_do_not_hold_up_an_exit(store):
+    for name, data in sharded([{"a": noise(3)}, {"b": noise(3)}]).items():
+        store.put(f"b/model/{name}", data)
+    before, lasting = set(threading.enumerate()), set()
+
+    def look(request):
+        if request.key.endswith("00002.safetensors"):
+            lasting.update(t.name for t in set(threading.enumerate()) - before if not t.daemon)
+
+    store.fault = look
+    assert list(load("s3://b/model")) == ["a", "b"]
+    assert not [name for name in lasting if name.startswith("tfio")]
 
 
 def test_shards_over_http_keep_the_query_and_quote_their_names(store):

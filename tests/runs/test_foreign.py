@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import tfio
+from tests.checkpoint.making import load
 from tests.runs.support import files_in, listed, put, report, tensorflow_run, trainer_run
 
 
@@ -80,13 +81,18 @@ def test_only_what_tensorflows_state_file_records_rotates(root, cli):
     assert {"vectors.index", "ckpt-10.data-00000-of-00001"} <= files_in(root).keys()
 
 
-def test_a_rewritten_state_file_is_seen_at_once(store, cli, monkeypatch):
+@pytest.mark.parametrize("poll", ["latest", "open_checkpoint"])
+def test_a_rewritten_state_file_is_seen_at_once(store, cli, monkeypatch, poll):
     monkeypatch.setenv("TFIO_CACHE_STAT_MAX_AGE", "never")
     monkeypatch.setenv("TFIO_CACHE_MAX_AGE", "never")
     tensorflow_run("s3://b/run", [1, 2])
     for step in (1, 2):
         store.put("b/run/checkpoint", f'model_checkpoint_path: "ckpt-{step}"\r\n'.encode())
-        assert report(cli, "latest", "s3://b/run")["step"] == step
+        store.objects["b", "run/checkpoint"] = store.objects["b", "run/checkpoint"]._replace(mtime=1e9)
+        if poll == "latest":
+            assert report(cli, "latest", "s3://b/run")["step"] == step
+        else:
+            assert load("s3://b/run")["w"][0] == step
 
 
 def test_a_trainer_run(root, cli):

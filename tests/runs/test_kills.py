@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -9,12 +10,15 @@ import sys
 import threading
 
 import pytest
+import safetensors.numpy
 
+from tests.checkpoint.making import load
 from tests.runs.support import files_in, identify, put, save_steps, state_for, tensorflow_run, trainer_run
-from tfio import CheckpointManager
+from tfio import CheckpointManager, open_checkpoint
+from tfio.checkpoint.converting import convert
 from tfio.checkpoint.runs.copying import plan_copy
 from tfio.checkpoint.runs.discovery import open_run
-from tfio.checkpoint.runs.pruning import plan_pruning
+from tfio.checkpoint.runs.pruning import carry_out, plan_pruning
 from tfio.checkpoint.runs.retention import Retention
 from tfio.fs.backends.upload import Upload
 from tfio.fs.storage import Storage
@@ -64,6 +68,15 @@ def kill_on_store(store, action, number):
     return dead
 
 
+def assert_no_file_is_partial(url):
+    """Also in the folders of incomplete saves."""
+    for name, data in files_in(url).items():
+        if name.endswith(".json"):
+            json.loads(data)
+        elif name.endswith(".safetensors"):
+            safetensors.numpy.load(data)
+
+
 @pytest.fixture
 def after_each_kill(root, request, monkeypatch):
     """Yields the URL of a copy of `root/start`, after each way in which an action on it can be cut short."""
@@ -81,6 +94,7 @@ def after_each_kill(root, request, monkeypatch):
             else:
                 shutil.copytree(f"{root}/start", url)
                 killed = kill_locally(lambda url=url: action(url), number)
+            assert_no_file_is_partial(url)
             yield url
             if not killed:
                 break
@@ -90,8 +104,10 @@ def after_each_kill(root, request, monkeypatch):
 
 
 def prune(url, keep_last=None, incomplete_before=0):
-    run = open_run(Storage(), url)
-    run.remove(plan_pruning(run, run.saves, Retention(keep_last), incomplete_before).doomed)
+    def plan(run):
+        return plan_pruning(run, run.saves, Retention(keep_last), incomplete_before)
+
+    carry_out(plan(open_run(Storage(), url)), plan)
 
 
 def assert_only_whole_steps_remain_after_cleaning(url):
@@ -101,10 +117,17 @@ def assert_only_whole_steps_remain_after_cleaning(url):
     assert len(files_in(url).keys() - {"retention.tfio.json"}) == 4 * len(run.steps())
 
 
-def test_a_killed_save_leaves_the_old_or_the_new_step_and_can_be_done_again(root, after_each_kill):
+@pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
+def test_a_killed_save_leaves_the_old_or_the_new_step_and_can_be_done_again(
+    root, after_each_kill, background
+):
+    def save(url):
+        with CheckpointManager(url, keep_last=1) as run:
+            run.save(20, state_for(20), background=background)
+
     save_steps(CheckpointManager(f"{root}/start"), [10])
     seen = []
-    for url in after_each_kill(lambda url: save_steps(CheckpointManager(url, keep_last=1), [20]), 8):
+    for url in after_each_kill(save, 8):
         run = CheckpointManager(url)
         seen.append(identify(run.restore())[0])
         if seen[-1] == 10:
@@ -155,6 +178,7 @@ def test_a_killed_prune_keeps_tensorflows_state_file_true(root, after_each_kill)
     for url in after_each_kill(lambda url: prune(url, 1), 3):
         files = files_in(url)
         assert b'model_checkpoint_path: "ckpt-3"' in files["checkpoint"]
+        assert load(url)["w"][0] == 3
         for name in ("ckpt-1", "ckpt-2", "ckpt-3"):
             assert name.encode() not in files["checkpoint"] or f"{name}.index" in files
             assert f"{name}.index" not in files or f"{name}.data-00000-of-00001" in files
@@ -164,6 +188,7 @@ def test_a_killed_prune_keeps_tensorflows_state_file_true(root, after_each_kill)
 def test_a_killed_prune_leaves_no_trainer_checkpoint_that_only_looks_complete(root, after_each_kill):
     trainer_run(f"{root}/start", {1: 0.5, 2: 0.5})
     for url in after_each_kill(lambda url: prune(url, 1), 3):
+        assert load(url)["w"][0] == 2
         files = files_in(f"{url}/checkpoint-1")
         assert "trainer_state.json" not in files or len(files) == 5
         prune(url, 1, float("inf"))
@@ -180,3 +205,29 @@ def test_a_killed_copy_shows_only_whole_steps_and_can_be_resumed(root, after_eac
         assert identify(CheckpointManager(url).restore()) in ((1, 0), (2, 0))
         copy(url)
         assert files_in(url) == files_in(f"{root}/start") | files_in(f"{root}/source")
+
+
+def test_a_killed_copy_of_a_tensorflow_run_leaves_a_latest_checkpoint_that_loads(root, after_each_kill):
+    def copy(url):
+        plan_copy(Storage(), f"{root}/source", url).carry_out(overwrite=False, on_copied=lambda _: None)
+
+    tensorflow_run(f"{root}/start", [1])
+    tensorflow_run(f"{root}/source", [2])
+    for url in after_each_kill(copy, 3):
+        assert load(url)["w"][0] in (1, 2)
+        copy(url)
+        assert load(url)["w"][0] == 2
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m.index"])
+def test_a_killed_conversion_leaves_its_target_whole_or_absent(root, after_each_kill, name):
+    def write(url):
+        with open_checkpoint(url) as source:
+            convert(source, Storage(), f"{url}/out/{name}")
+
+    save_steps(CheckpointManager(f"{root}/start"), [1])
+    found = [
+        load(f"{url}/out/{name}")["w"][0] if name in files_in(f"{url}/out") else None
+        for url in after_each_kill(write, 2)
+    ]
+    assert set(found) == {None, 10}

@@ -174,6 +174,8 @@ def _cast_within_range(name: str, old: Array, dtype: DType) -> Array:
         if dtypes.is_float(dtype) or dtype.kind == "c":
             odd = np.flatnonzero(~np.isfinite(new))
             lost = odd[np.isfinite(wide[odd]) | (np.isnan(new[odd]) != np.isnan(wide[odd]))]
+            if not (lost.size or dtypes.is_float(old.dtype) or old.dtype.kind == "c"):
+                lost = np.flatnonzero(new.real.astype(np.float64).astype(old.dtype) != old)
         else:
             lost = np.flatnonzero(new.astype(np.int8) != wide if dtypes.is_added(dtype) else new != wide)
     if lost.size:

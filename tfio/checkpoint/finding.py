@@ -7,7 +7,7 @@ import posixpath
 import re
 from typing import TYPE_CHECKING
 
-from tfio.checkpoint.formats.diagnosis import damaged
+from tfio.checkpoint.formats.diagnosis import HEAD_BYTES, damaged
 from tfio.checkpoint.formats.shards import beside, split_query, stays_inside
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
@@ -131,6 +131,10 @@ def _from_state(storage: Storage, url: str) -> Entry | None:
     from tfio.checkpoint.formats.tf_state import MAX_STATE_BYTES, parse_state
 
     state = storage.stat(url, fresh=True)
+    if state.size > MAX_STATE_BYTES:
+        with storage.source(state) as source:
+            if b"model_checkpoint_path" in source.read(0, HEAD_BYTES):
+                raise damaged(state, f"it has {state.size} bytes; a state file's limit is {MAX_STATE_BYTES}")
     if state.size > MAX_STATE_BYTES or b"\0" in (data := storage.read_bytes(state)):
         return None
     written = parse_state(data, state.label).model_checkpoint_path

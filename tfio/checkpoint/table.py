@@ -15,6 +15,7 @@ from tfio.fs.source import Source
 Shape = tuple[int, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
+MAX_DEPTH = 100  # Of containers within containers.
 MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors library; about a million tensors.
 LARGE_HEADER_BYTES = 1 << 18
 MAX_RATIO = 1032  # The most that deflate can compress. No tensor may outgrow its stored bytes by more.

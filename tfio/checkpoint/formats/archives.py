@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 _CHUNK_BYTES = 1 << 20
+_MAX_HEADER_RATIO = 32  # Parsing can take another 70 bytes of memory for each byte.
 
 
 class Window(io.RawIOBase):
@@ -111,6 +112,9 @@ class Member(NamedTuple):
         """The whole content of a member that is no tensor, verified."""
         if self.size > MAX_HEADER_BYTES:
             raise damaged(source.entry, f"{self.name} has {self.size} bytes; the limit is {MAX_HEADER_BYTES}")
+        if self.size > _CHUNK_BYTES + _MAX_HEADER_RATIO * source.size:
+            problem = f"unpacks to {self.size} bytes, over {_MAX_HEADER_RATIO} times the size of the file"
+            raise damaged(source.entry, f"{self.name} {problem}")
         return b"".join(self.chunks(source, _CHUNK_BYTES))
 
     def chunks(self, source: Source, chunk_bytes: int) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import math
 import os
 import signal
 import subprocess
@@ -30,6 +31,7 @@ STALL_SECONDS = 10.0
 """Of processor time, for a step that takes microseconds in a sound file."""
 SLOWEST_BYTES_PER_SECOND = 1 << 20
 BASE_MEMORY_BYTES = 2 << 30
+_PAGE_BYTES = 64 << 10
 _COPIES = 16  # A short string takes several times its stored size, in HDF5 and then in Python.
 
 
@@ -58,7 +60,7 @@ class _Child:
         """Shows `use` each result. `work_bytes` is how much the child will have to decode."""
         seconds = STALL_SECONDS + work_bytes / SLOWEST_BYTES_PER_SECOND
         request |= {
-            "size": whole.size,
+            "file": (whole.offset, whole.size, math.gcd(source.block_size, _PAGE_BYTES)),
             "seconds": seconds,
             "memory": BASE_MEMORY_BYTES + _COPIES * work_bytes,
         }
@@ -140,7 +142,7 @@ def _attend(child: Connection, source: Source, whole: Piece, use: Callable[[byte
             raise damaged(whole.file, f"the HDF5 data is damaged: {problem}{cause}")
         if tag == worker.READ:
             offset, size_bytes = worker.RANGE.unpack(body)
-            read_exactly(source, whole.offset + offset, data := memoryview(bytearray(size_bytes)))
+            read_exactly(source, offset, data := memoryview(bytearray(size_bytes)))
             with suppress(ConnectionError):
                 child.send_bytes(data)
         else:

@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from tfio.checkpoint.dtypes import STORED, bytes_of
 from tfio.checkpoint.table import MAX_HEADER_BYTES
@@ -29,15 +30,21 @@ if TYPE_CHECKING:
 
 BEGUN, READ, RESULT, FAILED, DONE = (bytes([tag]) for tag in b"brvfd")
 RANGE = struct.Struct("<QQ")
-MESSAGE_BYTES = 1 << 20
+_MESSAGE_BYTES = 1 << 20
 _IDLE_SECONDS = 10
 _ROWS = 1000
+_PAGES = 256
 
 
 class _ParentsFile(io.RawIOBase):
-    def __init__(self, parent: Connection, size_bytes: int) -> None:
+    """Reads whole pages, as HDF5's many small reads lie close together. A page is within one cache block."""
+
+    def __init__(self, parent: Connection, offset: int, size_bytes: int, page_bytes: int) -> None:
         self._parent = parent
+        self._offset = offset
         self._size = size_bytes
+        self._page_bytes = page_bytes
+        self._pages: LRUCache[int, bytes] = LRUCache(_PAGES)
         self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -48,11 +55,22 @@ class _ParentsFile(io.RawIOBase):
         out = memoryview(buffer).cast("B")
         if not 0 <= self._position <= self._size - len(out):
             raise OSError(f"it refers to {len(out)} bytes at offset {self._position}, outside the file")
-        for at in range(0, len(out), MESSAGE_BYTES):
-            self._parent.send_bytes(READ + RANGE.pack(self._position + at, min(MESSAGE_BYTES, len(out) - at)))
-            self._parent.recv_bytes_into(out, at)
-        self._position += len(out)
-        return len(out)
+        done = 0
+        while done < len(out):
+            number, at = divmod(self._offset + self._position + done, self._page_bytes)
+            part = memoryview(self._page(number))[at : at + len(out) - done]
+            out[done : done + len(part)] = part
+            done += len(part)
+        self._position += done
+        return done
+
+    def _page(self, number: int) -> bytes:
+        if (page := self._pages.get(number)) is None:
+            start = number * self._page_bytes
+            size_bytes = min(self._page_bytes, self._offset + self._size - start)
+            self._parent.send_bytes(READ + RANGE.pack(start, size_bytes))
+            page = self._pages[number] = self._parent.recv_bytes()
+        return page
 
 
 def _allow(seconds: float) -> None:
@@ -128,7 +146,7 @@ def _elements(dataset: Any, strings: bool) -> Iterator[bytes]:
         lengths = np.fromiter(map(len, values.flat), np.uint64, values.size)
         values = np.frombuffer(b"".join([lengths.tobytes(), *values.flat]), np.uint8)
     data = bytes_of(values).data
-    return (bytes(data[at : at + MESSAGE_BYTES]) for at in range(0, len(data), MESSAGE_BYTES))
+    return (bytes(data[at : at + _MESSAGE_BYTES]) for at in range(0, len(data), _MESSAGE_BYTES))
 
 
 def _serve(parent: Connection, request: dict[str, Any]) -> None:
@@ -141,7 +159,7 @@ def _serve(parent: Connection, request: dict[str, Any]) -> None:
         )
     _allow(request["seconds"])
     try:
-        with h5py.File(_ParentsFile(parent, request["size"]), "r") as root:
+        with h5py.File(_ParentsFile(parent, *request["file"]), "r") as root:
             if (name := request.get("dataset")) is None:
                 results = _datasets(root, request["seconds"])
             else:

@@ -14,7 +14,7 @@ from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.archives import Archive
 from tfio.checkpoint.formats.diagnosis import damaged
 from tfio.checkpoint.formats.hdf5 import ask
-from tfio.checkpoint.formats.safetensors import parse_json
+from tfio.checkpoint.formats.safetensors import parse_json, shallow
 from tfio.checkpoint.table import MAX_RATIO, Piece, Table, TensorInfo, valid_shape
 from tfio.fs.entry import Entry
 from tfio.fs.source import Source
@@ -31,7 +31,7 @@ def read_archive(archive: Archive) -> Table:
     if "metadata.json" in archive.listed:
         (about,) = archive.members(["metadata.json"])
         with archive.files.use(archive.file) as source:
-            table.metadata = parse_json(archive.file, about.read(source), about.name)
+            table.metadata = shallow(archive.file, parse_json(archive.file, about.read(source), about.name))
     return table
 
 

@@ -53,16 +53,22 @@ def parse_table(data: bytes) -> dict[bytes, bytes]:
     _, _, after = _handle(footer, 0)
     entries: dict[bytes, bytes] = {}
     reached = unpacked_bytes = 0
-    for _, handle in _entries(_block(data, *_handle(footer, after)[:2])):
+
+    def counted(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Keys share their starts, so a few bytes can stand for a key of any length."""
+        nonlocal unpacked_bytes
+        for key, value in _entries(block):
+            unpacked_bytes += len(key) + len(value) + 3
+            if unpacked_bytes > MAX_HEADER_BYTES:
+                raise TableError(f"its entries unpack to more than the limit of {MAX_HEADER_BYTES} bytes")
+            yield key, value
+
+    for _, handle in counted(_block(data, *_handle(footer, after)[:2])):
         offset, size, _ = _handle(handle, 0)
         if offset < reached:
             raise TableError(f"the block at offset {offset} overlaps the one before it")
         reached = offset + size + _TRAILER_BYTES
-        for key, value in _entries(_block(data, offset, size)):
-            entries[key] = value
-            unpacked_bytes += len(key) + len(value) + 3
-            if unpacked_bytes > MAX_HEADER_BYTES:
-                raise TableError(f"its entries unpack to more than the limit of {MAX_HEADER_BYTES} bytes")
+        entries.update(counted(_block(data, offset, size)))
     return entries
 
 

@@ -41,7 +41,10 @@ def _add(table: Table, member: Member, source: Source) -> None:
     head = member.head(source, _USUAL_HEADER_BYTES)
     start = 10 if head[6:7] == b"\1" else 12
     size = start + int.from_bytes(head[8:start], "little")
-    head = head[:size] if size <= len(head) else member.head(source, min(size, _MAX_HEADER_BYTES))
+    if size > _MAX_HEADER_BYTES:
+        problem = f"it claims {size} bytes, and the limit is {_MAX_HEADER_BYTES}"
+        raise damaged(source.entry, f"the header of {member.name} is damaged: {problem}")
+    head = head[:size] if size <= len(head) else member.head(source, size)
     try:
         shape, fortran, stored = _parse_header(head)
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError) as error:

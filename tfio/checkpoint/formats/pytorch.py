@@ -126,7 +126,7 @@ def _tensor(name: str, call: Call, dtype: DType | str, member: Member, big_endia
     shape = tuple(shape)
     if isinstance(dtype, str):
         return f"tensor of {dtype} and shape {list(shape)}"
-    if any(getattr(flags, "items", None) for flags in call.args[6:]):
+    if any(getattr(flags, "items", None) for flags in call.args[6:8]):
         return "tensor that was saved as a conjugated or negated view"
     width, count = dtype.itemsize, math.prod(shape)
     if not count:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfio.checkpoint.formats.pickles import Call, Global, Pairs, PickleError
-from tfio.checkpoint.table import Table
+from tfio.checkpoint.table import MAX_DEPTH, Table
 
-MAX_DEPTH = 100
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _TENSORS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
@@ -30,6 +29,7 @@ class _Walk:
         self._table = table
         self._uses: Counter[str] = Counter()
         self._enclosing: set[int] = set()
+        self._depth = 0
         # A pickle can refer to one container many times, so a few bytes can unfold without end.
         self._budget = (4 << 20) + 128 * pickle_bytes
 
@@ -41,12 +41,17 @@ class _Walk:
             self.tensors[self._claim(path or "tensor")] = value
         elif id(value) in self._enclosing:
             self._opaque(path, "reference to an object that holds it")
-        elif len(self._enclosing) == MAX_DEPTH:
-            raise PickleError(f"it is nested deeper than the limit of {MAX_DEPTH}")
         else:
             self._enclosing.add(id(value))
-            self._enter(path, value)
+            self._descend(self._enter, path, value)
             self._enclosing.remove(id(value))
+
+    def _descend(self, enter: Callable[[str, Any], None], path: str, value: Any) -> None:
+        if self._depth == MAX_DEPTH:
+            raise PickleError(f"it is nested deeper than the limit of {MAX_DEPTH}")
+        self._depth += 1
+        enter(path, value)
+        self._depth -= 1
 
     def _enter(self, path: str, value: Any) -> None:
         if isinstance(value, Call):
@@ -67,7 +72,7 @@ class _Walk:
             self.visit(path, args[0])
         elif name == "torch._tensor._rebuild_from_type_v2" and len(args) > 2:
             self.visit(path, Call(args[0], args[2]))
-        elif name == "_codecs.encode" and args[1:] == ("latin1",) and type(args[0]) is str:
+        elif name == "_codecs.encode" and args[1:3] == ("latin1",) and type(args[0]) is str:
             self._spend(len(args[0]))
             self.visit(path, args[0].encode("latin1", "replace"))  # How protocol 2 spells bytes.
         elif call.items or name in _DICTS:
@@ -76,19 +81,18 @@ class _Walk:
             self._enter(path, call.elements)
         else:
             self._opaque(path, name)
-            self._module(path + "/" if path else "", call, 0)
+            self._module(path + "/" if path else "", call)
 
-    def _module(self, prefix: str, module: Any, depth: int) -> None:
+    def _module(self, prefix: str, module: Any) -> None:
         """A pickled `nn.Module` stays opaque, but its tensors can be named as in its `state_dict`."""
-        if depth == MAX_DEPTH:
-            raise PickleError(f"it is nested deeper than the limit of {MAX_DEPTH}")
+        self._spend(len(prefix))
         for group, members in _pairs(module.state if isinstance(module, Call) else None):
             self._spend(len(prefix) + 1)
             if group in ("_parameters", "_buffers", "_modules"):
                 for key, member in _pairs(members):
                     self._spend(32)
                     if group == "_modules":
-                        self._module(f"{prefix}{_key_text(key)}.", member, depth + 1)
+                        self._descend(self._module, f"{prefix}{_key_text(key)}.", member)
                     elif member is not None:
                         self.visit(prefix + _key_text(key), member)
 

@@ -11,7 +11,15 @@ from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.dtypes import FROM_SAFETENSORS, TO_SAFETENSORS, Array, bytes_of, name_of
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, HEAD_BYTES, damaged, impostor
-from tfio.checkpoint.table import LARGE_HEADER_BYTES, MAX_HEADER_BYTES, Piece, Table, TensorInfo, valid_shape
+from tfio.checkpoint.table import (
+    LARGE_HEADER_BYTES,
+    MAX_DEPTH,
+    MAX_HEADER_BYTES,
+    Piece,
+    Table,
+    TensorInfo,
+    valid_shape,
+)
 from tfio.crc32c import crc32c
 from tfio.fs.entry import Entry
 
@@ -34,7 +42,7 @@ def _table(file: Entry, header: dict[str, Any], data_start: int) -> Table:
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict):
         raise damaged(file, f"expected an object as {_METADATA}, found {metadata!r:.100}")
-    table = Table("safetensors", metadata=metadata, files=[file])
+    table = Table("safetensors", metadata=shallow(file, metadata), files=[file])
     ranges = []
     for name, fields in header.items():
         try:
@@ -80,6 +88,16 @@ def parse_json(file: Entry, text: bytes, what: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise damaged(file, f"{what} is not a JSON object")
     return parsed
+
+
+def shallow(file: Entry, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Refuses JSON that could be parsed, but not printed, compared or pickled."""
+    level: list[Any] = [metadata]
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if type(each) is dict else each))
+        if not (level := [child for child in children if type(child) in (dict, list)]):
+            return metadata
+    raise damaged(file, f"its metadata is nested deeper than the limit of {MAX_DEPTH}")
 
 
 def _check_ranges(file: Entry, ranges: list[tuple[int, int]], data_start: int) -> None:

@@ -13,6 +13,7 @@ from tfio.checkpoint.formats.safetensors import parse_json
 from tfio.checkpoint.table import Table
 from tfio.fs.entry import Entry, redact
 from tfio.fs.urls import join, parent
+from tfio.fs.workers import FILES
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -89,10 +90,4 @@ def read_sharded(files: Files, index: Entry, read_shard: Callable[[Files, Entry]
 def _in_parallel(files: Files, index: Entry, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
     if len(items) < 2 or index.url.startswith("/"):
         return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(files.storage.config.fetch.connections, "tfio-shards")
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return list(FILES.map(function, items, files.storage.config.fetch.connections))

@@ -145,7 +145,8 @@ class _Index:
         return Piece(shard, offset, size, Checksum(unmask(entry.crc32c)), box, None, False, decode)
 
     def _slices(self, key: bytes, name: str, entry: Any, dtype: DType) -> tuple[Piece, ...]:
-        shape, pieces, boxes = self._shape(name, entry), [], []
+        shape, pieces = self._shape(name, entry), []
+        boxes: dict[bytes, tuple[range, ...]] = {}
         for part in entry.slices:
             extents = [(e.start, e.length if e.HasField("length") else -1) for e in part.extent]
             if len(extents) != len(shape):
@@ -154,17 +155,19 @@ class _Index:
                 range(whole) if length == -1 else range(start, start + length)
                 for (start, length), whole in zip(extents, shape, strict=True)
             )
-            value = self._entries.get(_slice_key(key, extents))
+            if (slice_key := _slice_key(key, extents)) in boxes:
+                raise leveldb.TableError(f"the slice {extents} of {name!r} is listed twice")
+            value = self._entries.get(slice_key)
             if value is None or not all(0 <= r.start <= r.stop <= n for r, n in zip(box, shape, strict=True)):
                 raise leveldb.TableError(f"the slice {extents} of {name!r} is missing or out of bounds")
-            boxes.append(box)
+            boxes[slice_key] = box
             pieces.append(self._piece(name, _Entry.FromString(value), dtype, tuple(map(len, box)), box))
-        if not _tiles(boxes, shape):
+        if not _tiles(boxes.values(), shape):
             raise leveldb.TableError(f"the slices of {name!r} do not cover its shape {shape} exactly once")
         return tuple(pieces)
 
 
-def _tiles(boxes: list[tuple[range, ...]], shape: Shape) -> bool:
+def _tiles(boxes: Iterable[tuple[range, ...]], shape: Shape) -> bool:
     """Compares volumes, with each axis stretched at random so that a gap cannot make up for an overlap."""
     draw = functools.partial(random.Random(0).getrandbits, 64)
     place: dict[tuple[int, int], int] = defaultdict(draw)

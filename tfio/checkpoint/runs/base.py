@@ -125,11 +125,12 @@ class Run(ABC):
         """What is wrong with a checkpoint that looks complete, going by sizes and headers; else nothing."""
         from tfio.checkpoint.runs.examining import examinable, examine
 
+        def look_at(file: StoredFile) -> None:
+            examine(self.storage, stat_listed(self.storage, self.url, file), checksums=False)
+
         names = examinable(file.name for file in saved.files)
         try:
-            for file in saved.files:
-                if file.name in names:
-                    examine(self.storage, stat_listed(self.storage, self.url, file), checksums=False)
+            in_parallel(look_at, (file for file in saved.files if file.name in names))
         except (DataLossError, FileChangedError) as error:
             return str(error)
         return ""

@@ -15,10 +15,9 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tfio.checkpoint import dtypes
 from tfio.checkpoint.dtypes import Array, DType
-from tfio.checkpoint.table import TensorInfo
+from tfio.checkpoint.table import MAX_DEPTH, TensorInfo
 from tfio.errors import require
 
-MAX_DEPTH = 100
 _INLINE_BYTES = 1024  # Longer byte strings are stored as tensors.
 _BYTE = np.dtype(np.uint8)
 _AS_IN_JSON = {type(None), bool, str}

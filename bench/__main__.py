@@ -23,6 +23,7 @@ SUITES = {
     "checkpoint_reads": "Reading checkpoints",
     "checkpoint_saves": "Saving checkpoints",
     "tuning": "Tuning, metrics and the command line",
+    "interrupts": "Ctrl-C",
     "scale": "Scale",
 }
 

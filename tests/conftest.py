@@ -88,13 +88,13 @@ def cli(monkeypatch, capfd):
     """Runs the `tfio` command in this process, and gives its `status`, `out` and `err`."""
 
     def run(*arguments):
-        from tfio.cli import main
+        from tfio.cli import execute
 
         capfd.readouterr()
         monkeypatch.setattr(sys, "argv", ["tfio", *map(str, arguments)])
         monkeypatch.setenv("TFIO_CONFIG", os.environ.get("TFIO_CONFIG", ""))  # So that --config is undone.
         with pytest.raises(SystemExit) as stop:
-            main()
+            execute()
         out, err = capfd.readouterr()
         return SimpleNamespace(status=stop.value.code or 0, out=out, err=err)
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -151,29 +148,6 @@ def small_files(who: str) -> float:
     return timed(lambda: [fs.cat_file(f"files/tree/00/{20 * number:04}.bin") for number in range(10)]) * 100
 
 
-def interrupted(bench: Bench, counter: str, *arguments: object) -> float:
-    """Seconds from Ctrl-C to the end of a command that is in full flow."""
-    with bench.new_cache() as env:
-        before = bench.store.counts[counter]
-        command = [sys.executable, "-m", "tfio", *map(str, arguments)]
-        process = subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.DEVNULL)
-        while bench.store.counts[counter] < before + 16 * MIB and process.poll() is None:
-            time.sleep(0.002)
-        process.send_signal(signal.SIGINT)
-        seconds = timed(process.wait)
-    assert process.returncode == 130 and not bench.store.uploads
-    return seconds
-
-
-def slowest_interrupt(bench: Bench) -> float:
-    with scratch() as folder:
-        return max(
-            interrupted(bench, "bytes_sent", "cat", "s3://files/big"),
-            interrupted(bench, "bytes_sent", "cp", "-r", "s3://files/tree", folder),
-            interrupted(bench, "bytes_received", "cp", big_file(), "s3://files/interrupted"),
-        )
-
-
 def download_big(who: str) -> float:
     fs = connected(who)
     with scratch() as folder:
@@ -250,8 +224,6 @@ def _writes(bench: Bench, inputs: Path) -> None:
     contenders = _each(bench, peers[1:], upload_tree, inputs / "tree")
     bench.compare("fsspec put of 2,000 files of 100 KB", "s", contenders, better="lower")
     bench.compare("fsspec get of 512 MiB", "MB/s", _each(bench, peers[1:], download_big))
-    contenders = {"tfio": lambda: slowest_interrupt(bench)}
-    bench.compare("Ctrl-C during cat and cp, the slowest", "s", contenders, better="lower", bar=1)
     if bench.wants(work := "List 10,000 keys"):
         for number in range(10_000):
             bench.store.publish("listed", f"keys/{number:06}", [])

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tfio.cli import cache, ckpt_files, ckpt_runs, config, data, files, tune
+from tfio.cli import cache, ckpt_files, ckpt_runs, config, data, deadline, files, tune
 from tfio.cli.output import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,6 +38,12 @@ def _options(
 
 
 def main() -> None:
+    deadline.enforce()
+    execute()
+
+
+def execute() -> None:
+    """Runs the command in `sys.argv`, and raises `SystemExit`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the terminal's encoding.
     try:
@@ -56,7 +62,7 @@ def main() -> None:
         # This is how Ctrl-C comes out when it lands inside the start of a thread.
         if not isinstance(error.__context__, KeyboardInterrupt):
             raise
-        status = 130
+        status = deadline.INTERRUPTED
     sys.exit(status if isinstance(status, int) else 0)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from tfio.config import Config
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
-from tfio.tuning.parallel import for_each
+from tfio.fs.workers import PARTS
 from tfio.tuning.traces import Trace
 from tfio_cache import Sink
 
@@ -69,7 +69,7 @@ def probe(trace: Trace, config: Config, budget_bytes: int) -> Speeds:
 
     def wave(size_bytes: int, connections: int) -> _Wave:
         done, began = len(sizes), time.perf_counter()
-        for_each(functools.partial(read, size_bytes), range(done, done + connections), connections)
+        list(PARTS.map(functools.partial(read, size_bytes), range(done, done + connections), connections))
         return _Wave(sum(sizes[done:]), time.perf_counter() - began)
 
     wave(1, levels[-1])  # Opens the connections.

@@ -9,8 +9,8 @@ from tfio.data.shards import find_shards
 from tfio.fs.entry import Entry
 from tfio.fs.storage import Storage
 from tfio.fs.urls import filename_of
+from tfio.fs.workers import FILES
 from tfio.metrics import disk_of
-from tfio.tuning.parallel import for_each
 from tfio_cache.database import charge
 from tfio_cache.inspection import cached_versions
 from tfio_cache.keys import Version
@@ -79,5 +79,5 @@ def warm(storage: Storage, plan: Plan, advance: Callable[[int], None] = lambda _
             while found := file.readinto(buffer):
                 advance(found)
 
-    for_each(read, plan.files, storage.config.fetch.connections)
+    list(FILES.map(read, plan.files, storage.config.fetch.connections))
     storage.drain()

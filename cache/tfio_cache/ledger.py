@@ -153,33 +153,42 @@ class Ledger:
             used, on_probation = self.sql("SELECT charge, probation FROM totals").fetchone()
             if used + row.charge <= limit_bytes:
                 break
-            if not probation and self._evict("probation = 0 AND used_at < ?", scan.began):
+            if not probation and self._evict(1, "probation = 0 AND used_at < ?", scan.began):
                 continue
             probation = True
-            self._evict_one(probation_first=on_probation + row.charge > allowance)
+            self._evict_any(1, probation_first=on_probation + row.charge > allowance)
         # Room left by an uneven eviction must not turn the queue into permanent residents.
         probation = probation or (on_probation > 0 and used + row.charge > limit_bytes - allowance)
         self.insert([row], scan, probation)
         return True
 
     def trim(self, limit_bytes: int) -> None:
-        while self.usage().used_bytes > limit_bytes:
-            self._evict_one(probation_first=True)
+        while (excess := self.usage().used_bytes - limit_bytes) > 0:
+            self._evict_any(excess, probation_first=True)
 
-    def _evict_one(self, *, probation_first: bool) -> None:
-        if not (
-            self._evict("probation = ?", probation_first) or self._evict("probation = ?", not probation_first)
+    def _evict_any(self, size_bytes: int, *, probation_first: bool) -> None:
+        if not any(
+            self._evict(size_bytes, "probation = ?", p) for p in (probation_first, not probation_first)
         ):
             raise sqlite3.DatabaseError("the totals count blocks that are not listed")
 
-    def _evict(self, condition: str, value: float) -> int:
-        return self.drop(
-            f"rowid = (SELECT rowid FROM blocks WHERE {condition} ORDER BY used_at LIMIT 1)", value
-        )
+    def _evict(self, size_bytes: int, condition: str, value: float) -> int:
+        """Drops the least recently used blocks that meet a condition, until they make up this size."""
+        names = []
+        rows = self.sql(f"SELECT name, charge FROM blocks WHERE {condition} ORDER BY used_at", (value,))
+        for name, charge in rows:
+            names.append(name)
+            if (size_bytes := size_bytes - charge) <= 0:
+                break
+        rows.close()
+        return self._drop_names(names)
 
     def drop(self, condition: str, *values: object) -> int:
         """Drops the blocks that meet an SQL condition, and says how many."""
-        names = [name for (name,) in self.sql(f"SELECT name FROM blocks WHERE {condition}", values)]
+        rows = self.sql(f"SELECT name FROM blocks WHERE {condition}", values)
+        return self._drop_names([name for (name,) in rows])
+
+    def _drop_names(self, names: list[str]) -> int:
         if self._delete(names) != len(names):  # Eviction would pick the same row for ever.
             raise sqlite3.DatabaseError("a listed block is not found by its name")
         self.dropped += names

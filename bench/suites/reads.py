@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -80,6 +81,17 @@ def in_order(who: str, url: str, chunk_bytes: int = MIB) -> float:
     return SIZE / 1e6 / timed(lambda: drain(open_file(), chunk_bytes))
 
 
+def beside_a_busy_thread(who: str, url: str) -> float:
+    def spin() -> None:
+        while True:
+            pass
+
+    open_file = opener(who, url)
+    wake_memory()
+    threading.Thread(target=spin, daemon=True).start()
+    return SIZE / 1e6 / timed(lambda: drain(open_file(), 8 * MIB))
+
+
 def at_random(who: str, url: str) -> float:
     offsets = [4096 * page for page in random.Random(0).choices(range(SIZE // 4096), k=100_000)]
 
@@ -128,8 +140,8 @@ def run(bench: Bench) -> None:
     url = upload(bench.store, path, "reads/big")
     bench.store.put("reads/small", b"small")
 
-    def cold(*names: str) -> dict[str, Callable[[], float]]:
-        return {name: lambda name=name: bench.cold(in_order, name, url) for name in ("tfio", *names)}
+    def cold(*names: str, work: Callable[..., float] = in_order) -> dict[str, Callable[[], float]]:
+        return {name: lambda name=name: bench.cold(work, name, url) for name in ("tfio", *names)}
 
     bench.compare(
         "Remote 512 MiB, cold, in order: fsspec", "MB/s", cold("simplecache", "s3fs adaptive"), bar=2
@@ -178,6 +190,11 @@ def run(bench: Bench) -> None:
                     "MB/s",
                     cold("s3torchconnector", "simplecache"),
                     note=note,
+                )
+                bench.compare(
+                    "Remote 512 MiB, cold, 8 MiB reads, over TLS, beside a thread that only runs Python",
+                    "MB/s",
+                    cold("s3torchconnector", work=beside_a_busy_thread),
                 )
 
     def shared() -> float:

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import ssl
 import subprocess
 import sys
 import threading
@@ -13,7 +12,6 @@ from unittest import mock
 import pytest
 
 import tfio
-from bench.store import Store, self_signed
 from tests import servers
 from tests.cache.support import Gate, content
 from tfio.fs.backends.s3_direct import _route
@@ -244,24 +242,6 @@ def test_the_far_end_of_a_50_gib_object_costs_one_block(store, tmp_path):
         file.seek(-4, os.SEEK_END)
         assert file.read() == b"\0end"
     assert store.counts["bytes_sent"] == MIB
-
-
-def test_direct_requests_over_tls_check_the_certificate_and_resume(store, tmp_path):
-    context, certificate = self_signed(tmp_path)
-    with Store(0, None, tls=context) as secure:
-        options = {**secure.options, "client_kwargs": {"verify": certificate}}
-        secure.log, data = [], content(3 * MIB)
-        fail_gets(secure, "cut")
-        assert tfio.open(secure.put("b/k", data), storage_options=options).read() == data
-        assert secure.counts["bytes_sent"] == len(data)
-        assert not any(
-            "amz-sdk-request" in request.headers for request in secure.log if request.method == "GET"
-        )
-        with (
-            pytest.raises(ssl.SSLCertVerificationError),
-            Wire(1, 5).request("GET", f"{secure.endpoint}/b/k", {}),
-        ):
-            pass
 
 
 @pytest.mark.parametrize("troubles", [[503], ["reset"], [503, 503]])

@@ -162,7 +162,7 @@ class BlockCache:
 
     def expire(self, filename: str) -> None:
         """Drops a file in which a reader found an expired block."""
-        on_disk = self.disk and self.disk.attempt(lambda ledger: ledger.drop("filename = ?", filename))
+        on_disk = self.disk and self.disk.attempt(lambda ledger: ledger.expire(filename))
         self.counters.evicted_for_age += max(self.memory.remove(filename), on_disk or 0)
 
     def prune(self) -> int:
@@ -170,7 +170,7 @@ class BlockCache:
         now = self.clock()
         removed = self.memory.prune(now)
         if self.disk and self.disk.command(lambda ledger: ledger.has_expired(now), write=False):
-            removed = max(removed, self.disk.command(lambda ledger: ledger.prune(now)))
+            removed = max(removed, self.disk.in_steps(lambda ledger: ledger.prune(now)))
         self.counters.evicted_for_age += removed
         return removed
 
@@ -207,6 +207,8 @@ def _do_chores(reference: weakref.ref[BlockCache], post: threading.Lock) -> None
                 cache.disk.sync()
             with suppress(OSError):
                 cache.prune()
+                if cache.disk and cache.disk.over_limit:
+                    cache.counters.evicted_for_space += cache.disk.trim()
             cache.reporter.report(cache.counters, cache.disk)
         else:
             cache.memory.prune(cache.clock())

@@ -23,6 +23,8 @@ T = TypeVar("T")
 TEMPORARY = ".tmp"
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 """Errors that say nothing about the file."""
+LONGEST_PAUSE_SECONDS = 0.01
+"""Between two tries to get the ledger."""
 _NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{32}-\d+")
 _DISK_UNIT_BYTES = 4096
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
@@ -86,7 +88,7 @@ class Database:
                     pass
             # SQLite's own wait would hold the lock that a fork needs, and backs off too far to be fair.
             time.sleep(pause)
-            pause = min(2 * pause, 0.01)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     def _transact(self, action: Callable[[Ledger], T], write: bool) -> T:
         connection, ledger = self._connect()
@@ -161,10 +163,11 @@ class Database:
                 _connected.discard(self)
 
     def names_on_disk(self) -> Iterator[str]:
-        """The name of each block that has a file, finished or not."""
-        for folder, _, files in os.walk(self._folder.blocks, onerror=_raise_shortage):
+        """The name of each block that has a file, finished or not. In order, as the ledger's index is."""
+        for folder, below, files in os.walk(self._folder.blocks, onerror=_raise_shortage):
+            below.sort()
             names = {f"{os.path.basename(folder)}/{file.removesuffix(TEMPORARY)}" for file in files}
-            yield from filter(_NAME.fullmatch, names)
+            yield from filter(_NAME.fullmatch, sorted(names))
 
     def survey(self, names: Iterator[str], *, verify: bool = False) -> Iterator[Row]:
         """Rows for the sound blocks among `names`; the other files are deleted."""

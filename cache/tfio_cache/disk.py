@@ -8,15 +8,16 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tfio_cache import blockfile
 from tfio_cache.blockfile import BlockFile
-from tfio_cache.database import SHORTAGES, TEMPORARY, Database, row_for
+from tfio_cache.database import LONGEST_PAUSE_SECONDS, SHORTAGES, TEMPORARY, Database, row_for
 from tfio_cache.folder import FOLDER_NAME, Folder
 from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import Clock, Scan, Version
-from tfio_cache.ledger import Ledger, Row, Usage
+from tfio_cache.ledger import STEP_BLOCKS, Ledger, Row, Usage, groups
 from tfio_cache.process import reset_after_fork
 from tfio_cache.stats import Stats
 
@@ -66,6 +67,8 @@ class DiskTier:
         self.stats = stats
         self.used_at: dict[str, float] = {}
         """When blocks were last hit, until the ledger is told."""
+        self.over_limit = False
+        """The last write found more to evict than it had time for."""
         self._asked_limit = limit_bytes
         self._limit_stored = False
         self._room_bytes = 0
@@ -82,6 +85,14 @@ class DiskTier:
 
     def command(self, action: Callable[[Ledger], T], *, write: bool = True) -> T:
         return self.database.run(action, wait_seconds=_COMMAND_WAIT_SECONDS, write=write)
+
+    def in_steps(self, step: Callable[[Ledger], int]) -> int:
+        """Repeats a command that drops blocks, letting others in between, and counts the blocks."""
+        total = dropped = self.command(step)
+        while dropped >= STEP_BLOCKS:
+            time.sleep(LONGEST_PAUSE_SECONDS)
+            total += (dropped := self.command(step))
+        return total
 
     def attempt(self, action: Callable[[Ledger], T], *, write: bool = True) -> T | None:
         """Like `command`, but gives up soon and returns None."""
@@ -189,7 +200,9 @@ class DiskTier:
             if current_at is not None:
                 self.stats.evicted_by_removal += ledger.drop_other_signatures(version, current_at)
         before = len(ledger.dropped)
-        self._trim(ledger)
+        self.over_limit = self._shrink(ledger) >= STEP_BLOCKS
+        # While a large excess is worked off, a new block only takes an old one's place.
+        room_bytes = max(self._room_bytes, ledger.usage().used_bytes)
         rows: dict[Scan | None, dict[str, Row]] = {}
         for delivery in deliveries:
             for name, index, _ in delivery.blocks:
@@ -198,7 +211,7 @@ class DiskTier:
                 )
                 rows.setdefault(delivery.scan, {})[name] = row
         for scan, its_rows in rows.items():
-            ledger.reserve_all(list(its_rows.values()), self._room_bytes, scan)
+            ledger.reserve_all(list(its_rows.values()), room_bytes, scan)
         self.stats.evicted_for_space += len(ledger.dropped) - before
         return ledger.listed(name for its_rows in rows.values() for name in its_rows)
 
@@ -245,17 +258,17 @@ class DiskTier:
             self.folder.restamp(filename)
         # Rows added after this look are dropped by their writer, which sees the new stamp.
         known = self.command(lambda ledger: list(filter(ledger.knows, filenames)), write=False)
-        return self.command(lambda ledger: sum(map(ledger.forget, known))) if known else 0
+        return sum(self.in_steps(partial(Ledger.forget, filenames=group)) for group in groups(known))
 
     def clear(self) -> int:
         self.folder.restamp(None)
 
-        def drop_all(ledger: Ledger) -> int:
+        def drop_rest(ledger: Ledger) -> int:
             dropped = ledger.clear()
             ledger.dropped[:] = self.database.names_on_disk()
             return dropped
 
-        return self.command(drop_all)
+        return self.in_steps(lambda ledger: ledger.drop("true")) + self.command(drop_rest)
 
     def room_bytes(self, usage: Usage) -> int:
         """The most that the disk has room for, whatever the limit: a twentieth of it stays free."""
@@ -264,10 +277,9 @@ class DiskTier:
 
     def trim(self) -> int:
         """Evicts what exceeds the limit or the room, and counts the blocks."""
-        return self.command(self._trim)
+        self.over_limit = False
+        return self.in_steps(self._shrink)
 
-    def _trim(self, ledger: Ledger) -> int:
+    def _shrink(self, ledger: Ledger) -> int:
         self._room_bytes = min(self.limit(ledger), self.room_bytes(ledger.usage()))
-        before = len(ledger.dropped)
-        ledger.trim(self._room_bytes)
-        return len(ledger.dropped) - before
+        return ledger.shrink(self._room_bytes)

@@ -13,9 +13,7 @@ from tfio_cache import blockfile
 from tfio_cache.database import row_for
 from tfio_cache.disk import DiskTier
 from tfio_cache.keys import block_name
-from tfio_cache.ledger import Ledger, Row
-
-_BATCH = 256  # Blocks deleted in one transaction, which readers that want to store a block must wait for.
+from tfio_cache.ledger import STEP_BLOCKS, Ledger, Row
 
 
 class CachedVersion(NamedTuple):
@@ -85,7 +83,7 @@ def verify(disk: DiskTier, advance: Callable[[int], None] = lambda _: None) -> V
         except (sqlite3.Error, UnicodeDecodeError) as error:
             verdict.ledger_faults = [f"the ledger is damaged: {error}"]
         listing = None if verdict.ledger_faults else Ledger(copy)
-        written = []
+        verdict.unwritten_blocks = listing.usage().blocks if listing else 0
         for name in disk.database.names_on_disk():
             try:
                 found = _read_row(disk, name, whole=True)
@@ -102,9 +100,8 @@ def verify(disk: DiskTier, advance: Callable[[int], None] = lambda _: None) -> V
                 else:
                     verdict.sound_blocks += 1
                     verdict.sound_bytes += found.length
-            written.append(name)
-        if listing:
-            verdict.unwritten_blocks = listing.usage().blocks - len(listing.listed(written))
+            if listing:
+                verdict.unwritten_blocks -= len(listing.listed([name]))
     return verdict
 
 
@@ -159,8 +156,8 @@ def repair(disk: DiskTier, verdict: Verdict) -> None:
     if verdict.ledger_faults:
         _rebuild(disk)
     names = list(verdict.bad_blocks)
-    for start in range(0, len(names), _BATCH):
-        batch = names[start : start + _BATCH]
+    for start in range(0, len(names), STEP_BLOCKS):
+        batch = names[start : start + STEP_BLOCKS]
 
         def drop(ledger: Ledger, batch: list[str] = batch) -> None:
             ledger.drop(f"name IN ({','.join('?' * len(batch))})", *batch)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tfio_cache.keys import MIB, Scan, Version
 
@@ -32,6 +33,8 @@ SCHEMA = (
         UPDATE totals SET notes = notes - length(old.value) - 2 * length(old.filename) - 100; END""",
 )
 NOTES_BYTES = 64 * MIB
+STEP_BLOCKS = 512
+"""About the most that one call drops, since others wait for the transaction. Fewer means that it is done."""
 _MAX_PROBATION_BYTES = 512 * MIB
 
 
@@ -55,7 +58,7 @@ class Usage(NamedTuple):
     limit_bytes: int | None
 
 
-def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+def groups(items: Iterable[T]) -> Iterator[list[T]]:
     """SQLite gives up the interpreter lock for each statement and row, so statements take many rows."""
     rest = iter(items)
     while group := list(islice(rest, 64)):
@@ -69,6 +72,11 @@ def _marks(values: Sequence[object]) -> str:
 def storable(values: Iterable[object]) -> list[Any]:
     """Escapes what SQLite refuses: the surrogates that stand for a name's bytes if it is not UTF-8."""
     return [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values]
+
+
+def _lost() -> NoReturn:
+    """Eviction would pick the same row for ever."""
+    raise sqlite3.DatabaseError("a block in an index is not in the table")
 
 
 class Ledger:
@@ -101,7 +109,7 @@ class Ledger:
 
     def insert(self, rows: Iterable[Row], scan: Scan | None = None, probation: bool = False) -> None:
         extra = (scan and scan.tag, probation)
-        for group in _groups(rows):
+        for group in groups(rows):
             values = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?)"] * len(group))
             self.sql(
                 f"INSERT OR IGNORE INTO blocks VALUES {values}", [v for row in group for v in row + extra]
@@ -110,12 +118,12 @@ class Ledger:
     def listed(self, names: Iterable[str]) -> set[str]:
         """Those of the names that have a row."""
         query = "SELECT group_concat(name) FROM blocks WHERE name IN ({})"
-        found = (self.sql(query.format(_marks(group)), group).fetchone()[0] for group in _groups(names))
+        found = (self.sql(query.format(_marks(group)), group).fetchone()[0] for group in groups(names))
         return {name for text in found if text for name in text.split(",")}
 
     def _delete(self, names: Iterable[str]) -> int:
         query = "DELETE FROM blocks WHERE name IN ({})"
-        return sum(self.sql(query.format(_marks(group)), group).rowcount for group in _groups(names))
+        return sum(self.sql(query.format(_marks(group)), group).rowcount for group in groups(names))
 
     def touch(self, uses: Iterable[tuple[str, float]]) -> None:
         self._many("UPDATE blocks SET used_at = ?2 WHERE name = ?1 AND used_at < ?2", uses)
@@ -163,20 +171,27 @@ class Ledger:
         return True
 
     def trim(self, limit_bytes: int) -> None:
-        while (excess := self.usage().used_bytes - limit_bytes) > 0:
-            self._evict_any(excess, probation_first=True)
+        while self.shrink(limit_bytes) >= STEP_BLOCKS:
+            pass
 
-    def _evict_any(self, size_bytes: int, *, probation_first: bool) -> None:
-        if not any(
-            self._evict(size_bytes, "probation = ?", p) for p in (probation_first, not probation_first)
-        ):
-            raise sqlite3.DatabaseError("the totals count blocks that are not listed")
+    def shrink(self, limit_bytes: int) -> int:
+        """One step of `trim`."""
+        dropped = 0
+        while dropped < STEP_BLOCKS and (excess := self.usage().used_bytes - limit_bytes) > 0:
+            dropped += self._evict_any(excess, probation_first=True)
+        return dropped
+
+    def _evict_any(self, size_bytes: int, *, probation_first: bool) -> int:
+        for probation in (probation_first, not probation_first):
+            if dropped := self._evict(size_bytes, "probation = ?", probation):
+                return dropped
+        raise sqlite3.DatabaseError("the totals count blocks that are not listed")
 
     def _evict(self, size_bytes: int, condition: str, value: float) -> int:
         """Drops the least recently used blocks that meet a condition, until they make up this size."""
         names = []
         rows = self.sql(f"SELECT name, charge FROM blocks WHERE {condition} ORDER BY used_at", (value,))
-        for name, charge in rows:
+        for name, charge in islice(rows, STEP_BLOCKS):
             names.append(name)
             if (size_bytes := size_bytes - charge) <= 0:
                 break
@@ -184,13 +199,13 @@ class Ledger:
         return self._drop_names(names)
 
     def drop(self, condition: str, *values: object) -> int:
-        """Drops the blocks that meet an SQL condition, and says how many."""
-        rows = self.sql(f"SELECT name FROM blocks WHERE {condition}", values)
+        """One step of dropping the blocks that meet an SQL condition. Says how many."""
+        rows = self.sql(f"SELECT name FROM blocks WHERE {condition} LIMIT {STEP_BLOCKS}", values)
         return self._drop_names([name for (name,) in rows])
 
     def _drop_names(self, names: list[str]) -> int:
-        if self._delete(names) != len(names):  # Eviction would pick the same row for ever.
-            raise sqlite3.DatabaseError("a listed block is not found by its name")
+        if self._delete(names) != len(names):
+            _lost()
         self.dropped += names
         return len(names)
 
@@ -203,22 +218,37 @@ class Ledger:
         query = " UNION ALL ".join(f"SELECT 1 FROM {t} WHERE filename = ?1" for t in ("blocks", "notes"))
         return self.sql(f"{query} LIMIT 1", (filename,)).fetchone() is not None
 
-    def forget(self, filename: str) -> int:
-        """Drops a file's notes and blocks, and counts the blocks."""
-        self.sql("DELETE FROM notes WHERE filename = ?", (filename,))
-        return self.drop("filename = ?", filename)
+    def forget(self, filenames: Sequence[str]) -> int:
+        """Drops some files' notes, and one step of their blocks, which it counts."""
+        condition = f"filename IN ({_marks(filenames)})"
+        self.sql(f"DELETE FROM notes WHERE {condition}", filenames)
+        return self.drop(condition, *filenames)
 
     def clear(self) -> int:
         """Drops all notes and blocks, and counts the blocks. Their names are not put in `dropped`."""
         self.sql("DELETE FROM notes")
         return self.sql("DELETE FROM blocks").rowcount
 
+    def expire(self, filename: str) -> int:
+        """Drops one step of a file's blocks. Pruning, which it leaves one expired block, drops the rest."""
+        dropped = self.drop("filename = ?", filename)
+        first = "SELECT rowid FROM blocks WHERE filename = ? LIMIT 1"
+        self.sql(f"UPDATE blocks SET expires_at = ? WHERE rowid = ({first})", (-math.inf, filename))
+        return dropped
+
     def has_expired(self, now: float) -> bool:
         return self.sql("SELECT 1 FROM blocks WHERE expires_at < ? LIMIT 1", (now,)).fetchone() is not None
 
     def prune(self, now: float) -> int:
-        """Drops each file that has an expired block."""
-        return self.drop("filename IN (SELECT filename FROM blocks WHERE expires_at < ?)", now)
+        """One step of dropping each file that has an expired block."""
+        query = "SELECT rowid, filename FROM blocks WHERE expires_at < ? ORDER BY expires_at LIMIT 1"
+        dropped = 0
+        while dropped < STEP_BLOCKS and (expired := self.sql(query, (now,)).fetchone()):
+            # That block goes last, so that the next step finds the same file.
+            dropped += self.drop("rowid != ? AND filename = ?", *expired)
+            if dropped < STEP_BLOCKS:
+                dropped += self.drop("rowid = ?", expired[0]) or _lost()
+        return dropped
 
     def note(self, filename: str, kind: str) -> tuple[bytes, float] | None:
         query = "SELECT value, stored_at FROM notes WHERE filename = ? AND kind = ?"

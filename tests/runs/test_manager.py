@@ -259,3 +259,17 @@ def test_wait_for_new_gives_each_latest_step_once(tmp_path, monkeypatch):
     assert list(iter(lambda: run.wait_for_new(timeout=12), None)) == [1, 3]
     assert now == [27]
     assert (run.wait_for_new(2, timeout=0), run.wait_for_new(3, timeout=0)) == (3, None)
+
+
+def test_a_steps_two_files_are_sent_at_once_and_neither_outlasts_a_failure(store):
+    both = threading.Barrier(2, timeout=30)
+
+    def fail_the_tensors(request):
+        if request.method == "PUT" and "/state." in request.key:
+            both.wait()
+            return 403 if request.key.endswith(".safetensors") else None
+
+    store.fault = fail_the_tensors
+    with pytest.raises(PermissionError):
+        CheckpointManager("s3://b/run").save(1, state_for(1))
+    assert (store.objects, both.broken) == ({}, False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from tfio.checkpoint.dtypes import STORED, Array, DType, bytes_of, resolve
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.pieces import Fill, Parts, check, is_plain, tasks_for
 from tfio.checkpoint.schedule import Ahead, Task, run_tasks
-from tfio.checkpoint.table import Piece, Shape, Table, TensorInfo
+from tfio.checkpoint.table import MANY_TENSORS, Piece, Shape, Table, TensorInfo
 from tfio.errors import DataLossError
 
 Spans = Iterable[tuple[str, Piece]]
@@ -47,7 +48,7 @@ def load_stored(
 ) -> dict[str, Array]:
     """Like `load`, but stand-in dtypes stay."""
     tensors = list(tensors)
-    with collector_paused(len(tensors) > _GROUP_TENSORS):
+    with collector_paused(len(tensors) > MANY_TENSORS):
         arrays, tasks = _plan(tensors)
     if checks := [task for name, span in spans for task in Parts(name, span, None).tasks()]:
         tasks = sorted(tasks + checks, key=lambda task: (task.file.url, task.offset))
@@ -59,12 +60,14 @@ def _plan(tensors: list[TensorInfo]) -> tuple[dict[str, Array], list[Task]]:
     arrays: dict[str, Array] = {}
     fills: list[Fill] = []
     for name, dtype, shape, pieces in tensors:
-        arrays[name] = array = _allocate(shape, dtype)
+        small = len(pieces) == 1 and pieces[0].size < _HUGE_PAGE_BYTES
+        arrays[name] = array = np.empty(shape, dtype) if small else _allocate(shape, dtype)
         for piece in pieces:
             box = piece.box
             out = array[tuple(slice(r.start, r.stop) for r in box)] if box else array
-            fills.append(Fill(name, piece, out))
-    fills.sort(key=lambda fill: (fill.piece.file.url, fill.piece.offset))
+            fills.append(tuple.__new__(Fill, (name, piece, out)))
+    for key in ("piece.offset", "piece.file.url"):
+        fills.sort(key=operator.attrgetter(key))
     return arrays, list(tasks_for(fills))
 
 

@@ -34,21 +34,21 @@ def tasks_for(fills: Sequence[Fill]) -> Iterator[Task]:
     """Given fills in the order of their bytes, splits large ones and gathers small neighbours."""
     batch: list[Fill] = []
     start = end = 0
+    batch_file = None
     for fill in fills:
         _, piece, out = fill
-        small = piece.size < _SMALL_BYTES and piece.decode is None
-        if batch and not (
-            small
-            and piece.file is batch[0].piece.file
-            and start <= piece.offset <= min(end + _BATCH_GAP_BYTES, start + _BATCH_BYTES)
-        ):
+        file, offset, size = piece.file, piece.offset, piece.size
+        small = size < _SMALL_BYTES and piece.decode is None
+        near = start <= offset <= end + _BATCH_GAP_BYTES and offset <= start + _BATCH_BYTES
+        if batch and not (small and near and file is batch_file):
             yield Task(batch[0].piece.file, start, end - start, functools.partial(_read_batch, batch, end))
             batch = []
         if small:
             if not batch:
-                start = end = piece.offset
+                batch_file, start, end = file, offset, offset
             batch.append(fill)
-            end = max(end, piece.offset + piece.size)
+            if offset + size > end:
+                end = offset + size
         elif is_plain(piece) and out.flags.c_contiguous:
             yield from Parts(fill.name, piece, bytes_of(out).data).tasks()
         else:

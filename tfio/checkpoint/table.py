@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tfio.checkpoint.checksums import Checksum
+from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.dtypes import Array, DType, name_of, resolve
 from tfio.fs.entry import Entry
 from tfio.fs.source import Source
@@ -18,6 +19,7 @@ MAX_RANK = 64  # NumPy's own limit.
 MAX_DEPTH = 100  # Of containers within containers.
 MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors library; about a million tensors.
 LARGE_HEADER_BYTES = 1 << 18
+MANY_TENSORS = 4096
 MAX_RATIO = 1032  # The most that deflate can compress. No tensor may outgrow its stored bytes by more.
 
 
@@ -84,10 +86,25 @@ class Table:
     def with_checksums(self, crc32c_by_name: Mapping[str, int]) -> Table:
         """Adds checksums that were stored elsewhere, as `write_safetensors` returned them."""
         tensors = dict(self.tensors)
-        for name, value in crc32c_by_name.items():
-            _, dtype, shape, (piece,) = tensors[name]
-            tensors[name] = TensorInfo(name, dtype, shape, (Piece(*piece[:3], Checksum(value)),))
+        with collector_paused(len(tensors) > MANY_TENSORS):
+            for name, value in crc32c_by_name.items():
+                _, dtype, shape, (piece,) = tensors[name]
+                tensors[name] = plain_tensor(name, dtype, shape, *piece[:3], Checksum(value))
         return replace(self, tensors=tensors)
+
+
+def plain_tensor(
+    name: str,
+    dtype: DType,
+    shape: Shape,
+    file: Entry,
+    offset: int,
+    size: int,
+    checksum: Checksum | None = None,
+) -> TensorInfo:
+    """One that is stored as it is in memory. This takes half the time of the classes' own constructors."""
+    piece = tuple.__new__(Piece, (file, offset, size, checksum, None, None, False, None))
+    return tuple.__new__(TensorInfo, (name, dtype, shape, (piece,)))
 
 
 def strides_of(shape: Shape, itemsize: int) -> Shape:

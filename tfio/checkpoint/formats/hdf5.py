@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import json
-import math
 import os
 import signal
 import subprocess
@@ -60,7 +59,7 @@ class _Child:
         """Shows `use` each result. `work_bytes` is how much the child will have to decode."""
         seconds = STALL_SECONDS + work_bytes / SLOWEST_BYTES_PER_SECOND
         request |= {
-            "file": (whole.offset, whole.size, math.gcd(source.block_size, _PAGE_BYTES)),
+            "file": (whole.offset, whole.size, min(source.block_size, _PAGE_BYTES)),
             "seconds": seconds,
             "memory": BASE_MEMORY_BYTES + _COPIES * work_bytes,
         }

@@ -37,7 +37,7 @@ _PAGES = 256
 
 
 class _ParentsFile(io.RawIOBase):
-    """Reads whole pages, as HDF5's many small reads lie close together. A page is within one cache block."""
+    """Reads whole pages, as HDF5's many small reads lie close together."""
 
     def __init__(self, parent: Connection, offset: int, size_bytes: int, page_bytes: int) -> None:
         self._parent = parent

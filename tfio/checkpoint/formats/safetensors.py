@@ -8,16 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tfio.checkpoint.collector import collector_paused
-from tfio.checkpoint.dtypes import FROM_SAFETENSORS, TO_SAFETENSORS, Array, bytes_of, name_of
+from tfio.checkpoint.dtypes import FROM_SAFETENSORS, TO_SAFETENSORS, Array, DType, bytes_of, name_of
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.diagnosis import CUT_SHORT, HEAD_BYTES, damaged, impostor
 from tfio.checkpoint.table import (
     LARGE_HEADER_BYTES,
+    MANY_TENSORS,
     MAX_DEPTH,
     MAX_HEADER_BYTES,
-    Piece,
+    Shape,
     Table,
     TensorInfo,
+    plain_tensor,
     valid_shape,
 )
 from tfio.crc32c import crc32c
@@ -25,6 +27,8 @@ from tfio.fs.entry import Entry
 
 _METADATA = "__metadata__"
 _WRITE_BYTES = 8 << 20
+
+_Layout = tuple[DType | None, Shape, int]
 
 
 class Writable(Protocol):
@@ -44,25 +48,34 @@ def _table(file: Entry, header: dict[str, Any], data_start: int) -> Table:
         raise damaged(file, f"expected an object as {_METADATA}, found {metadata!r:.100}")
     table = Table("safetensors", metadata=shallow(file, metadata), files=[file])
     ranges = []
+    layouts: dict[tuple[Any, ...], _Layout] = {}  # Most tensors share theirs with many others.
     for name, fields in header.items():
         try:
-            code, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-            dtype = FROM_SAFETENSORS.get(code)
+            code, lengths, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+            if type(lengths) is not list or not (type(start) is type(end) is int and 0 <= start <= end):
+                raise ValueError
+            key = (code, *lengths)
+            dtype, shape, size_bytes = layouts.get(key) or layouts.setdefault(key, _layout(code, lengths))
         except (TypeError, KeyError, ValueError):
-            code = shape = start = end = dtype = None
-        if not (type(start) is type(end) is int and 0 <= start <= end and valid_shape(shape)):
-            raise damaged(file, f"the header's entry for {name!r:.200} is malformed: {fields!r:.200}")
+            problem = f"the header's entry for {name!r:.200} is malformed: {fields!r:.200}"
+            raise damaged(file, problem) from None
         ranges.append((start, end))
         if dtype is None:
-            table.opaque[name] = f"tensor of dtype {code!s:.40} and shape {shape}"
-        elif (size_bytes := math.prod(shape) * dtype.itemsize) == end - start:
-            piece = Piece(file, data_start + start, size_bytes)
-            table.tensors[name] = TensorInfo(name, dtype, tuple(shape), (piece,))
+            table.opaque[name] = f"tensor of dtype {code!s:.40} and shape {lengths}"
+        elif size_bytes == end - start:
+            table.tensors[name] = plain_tensor(name, dtype, shape, file, data_start + start, size_bytes)
         else:
-            problem = f"{name!r}, {code} of shape {shape}, needs {size_bytes} bytes but has {end - start}"
+            problem = f"{name!r}, {code} of shape {lengths}, needs {size_bytes} bytes but has {end - start}"
             raise damaged(file, problem)
     _check_ranges(file, ranges, data_start)
     return table
+
+
+def _layout(code: Any, lengths: list[Any]) -> _Layout:
+    if not valid_shape(lengths):
+        raise ValueError
+    dtype = FROM_SAFETENSORS.get(code)
+    return dtype, tuple(lengths), 0 if dtype is None else math.prod(lengths) * dtype.itemsize
 
 
 def _read_header(files: Files, file: Entry) -> bytes:
@@ -116,7 +129,7 @@ def _check_ranges(file: Entry, ranges: list[tuple[int, int]], data_start: int) -
 
 def aligned_order(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
     """Wide elements first. Each tensor is then aligned, which readers that map the file depend on."""
-    return sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
+    return sorted(tensors, key=lambda tensor: -tensor.stored_dtype.itemsize)
 
 
 def write_safetensors(
@@ -130,7 +143,9 @@ def write_safetensors(
     `tensors` are in `aligned_order` and need no pieces. For each, `contents` yields arrays that hold its
     elements in C order: usually just `[array]`. They are asked for one at a time.
     """
-    out.write(_header(tensors, metadata))
+    with collector_paused(len(tensors) > MANY_TENSORS):
+        header = _header(tensors, metadata)
+    out.write(header)
     checksums = {}
     for tensor, parts in zip(tensors, contents, strict=True):
         checksums[tensor.name] = write_elements(out, tensor, parts)
@@ -159,12 +174,11 @@ def _header(tensors: Sequence[TensorInfo], metadata: Mapping[str, str] | None) -
     offset = 0
     for tensor in tensors:
         name, end = tensor.name, offset + tensor.nbytes
-        if tensor.dtype not in TO_SAFETENSORS:
-            raise ValueError(f"safetensors cannot hold {name!r}: it has no dtype {name_of(tensor.dtype)}")
+        if (dtype := tensor.stored_dtype) not in TO_SAFETENSORS:
+            raise ValueError(f"safetensors cannot hold {name!r}: it has no dtype {name_of(dtype)}")
         if name in header or name == _METADATA:
             raise ValueError(f"safetensors cannot hold {name!r}: the name is taken")
-        code = TO_SAFETENSORS[tensor.dtype]
-        header[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [offset, end]}
+        header[name] = {"dtype": TO_SAFETENSORS[dtype], "shape": tensor.shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

@@ -20,7 +20,7 @@ from tfio.fs.urls import UrlLike, join, normalize
 from tfio.fs.workers import FILES
 
 PIN_SUFFIX = ".tfio-pin"
-_THREADS = 16
+THREADS = 16
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -238,6 +238,6 @@ def mark_latest(saves: list[Saved]) -> list[Saved]:
     return saves
 
 
-def in_parallel(work: Callable[[A], B], items: Iterable[A], threads: int = _THREADS) -> list[B]:
+def in_parallel(work: Callable[[A], B], items: Iterable[A], threads: int = THREADS) -> list[B]:
     listed = list(items)
     return list(FILES.map(work, listed, threads) if len(listed) > 1 else map(work, listed))

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from tfio.checkpoint import dtypes
+from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.dtypes import Array, DType
 from tfio.checkpoint.table import MAX_DEPTH, TensorInfo
 from tfio.errors import require
@@ -36,7 +37,8 @@ class Flattened:
         self.tensors: list[TensorInfo] = []
         self._values: dict[str, Any] = {}
         self._uses = Counter(["__metadata__"])  # safetensors reserves this name.
-        self.tree = self._encode(state, ())
+        with collector_paused(True):  # Its size is not known yet.
+            self.tree = self._encode(state, ())
 
     def array(self, tensor: TensorInfo) -> Array:
         """A tensor as it is stored. One on an accelerator is copied to the host at each call."""
@@ -131,8 +133,11 @@ class Flattened:
         except TypeError:
             raise _unsupported(place, f"a tensor of {tensor.dtype}", "view it as integers") from None
         node = self._add("torch", tensor, dtype, place)
-        flags = {"parameter": isinstance(tensor, torch.nn.Parameter), "requires_grad": tensor.requires_grad}
-        return node | {flag: True for flag, on in flags.items() if on}
+        if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):  # That test is slow.
+            node["parameter"] = True
+        if tensor.requires_grad:
+            node["requires_grad"] = True
+        return node
 
     def _add(self, kind: str, value: Any, dtype: DType, place: Place) -> dict[str, Any]:
         name = wanted = "/".join(map(str, place)).encode(errors="backslashreplace").decode() or "state"

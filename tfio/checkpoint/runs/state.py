@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tfio.checkpoint import loading
+from tfio.checkpoint.collector import collector_paused
 from tfio.checkpoint.files import Files
 from tfio.checkpoint.formats.diagnosis import damaged
 from tfio.checkpoint.formats.safetensors import Writable, aligned_order, read_table, write_safetensors
-from tfio.checkpoint.runs.base import in_parallel
+from tfio.checkpoint.runs.base import THREADS, in_parallel
 from tfio.checkpoint.runs.checked_files import check_crc, stat_listed
 from tfio.checkpoint.runs.documents import read_parsed, seal, unseal
 from tfio.checkpoint.runs.manifest import Manifest, StoredFile
 from tfio.checkpoint.runs.nested import Flattened, Framework, branches, plain_values, rebuild, tensor_names
+from tfio.checkpoint.table import LARGE_HEADER_BYTES, MANY_TENSORS
 from tfio.crc32c import crc32c
 from tfio.errors import DataLossError
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
 from tfio.fs.urls import join
+from tfio.fs.workers import FILES, result_of
 
 TENSORS_NAME = "state.safetensors"
 TREE_NAME = "state.json"
+_INTERRUPTED_SECONDS = 0.2
 
 
 class StoredState(NamedTuple):
@@ -54,7 +59,13 @@ def write_state(storage: Storage, folder: str, state: Flattened) -> list[StoredF
         tally = _Tally(out)
         checksums = write_safetensors(tally, tensors, ([state.array(tensor)] for tensor in tensors))
         tree = seal("state", {"tree": state.tree, "header": tally.header, "checksums": checksums})
-        storage.write_bytes(join(folder, TREE_NAME), tree)  # While the last parts are still on their way.
+        written = FILES.submit(lambda: storage.write_bytes(join(folder, TREE_NAME), tree), THREADS)
+        try:
+            out.close()
+        except BaseException as error:  # The tree must not arrive after the folder has been cleared.
+            wait([written], None if isinstance(error, Exception) else _INTERRUPTED_SECONDS)
+            raise
+    result_of(written)
     return [StoredFile(TENSORS_NAME, tally.size, tally.crc), StoredFile(TREE_NAME, len(tree), crc32c(tree))]
 
 
@@ -67,7 +78,8 @@ def open_state(storage: Storage, run: str, manifest: Manifest) -> StoredState:
     file, tree_file = in_parallel(stat, [listed[TENSORS_NAME], listed[TREE_NAME]])
 
     def parse(entry: Entry, data: bytes) -> tuple[Any, ...]:
-        parts = unseal("state", entry, data, _parts)
+        with collector_paused(len(data) > LARGE_HEADER_BYTES):
+            parts = unseal("state", entry, data, _parts)
         check_crc(entry, listed[TREE_NAME].crc32c, crc32c(data))
         return parts
 
@@ -97,13 +109,14 @@ def load_state(
         if key not in (known := branches(tree)):
             raise KeyError(f"{stored.file.label}: the state has no key {key!r}, only {list(known)!r:.300}")
         tree = known[key]
+    many = len(stored.checksums) > MANY_TENSORS
     with Files(storage) as files:
         table = read_table(files, stored.file)
         if odd := table.tensors.keys() ^ stored.checksums.keys():
             raise damaged(stored.file, f"it and {TREE_NAME} disagree on whether it holds {min(odd)!r}")
         tensors = table.with_checksums(stored.checksums).tensors
         arrays = loading.load(files, [tensors[name] for name in tensor_names(tree)])
-    with _reading_tree(stored):
+    with _reading_tree(stored), collector_paused(many):
         return rebuild(tree, arrays, framework)
 
 

@@ -121,7 +121,7 @@ class BlockCache:
         disk = self.disk if shared is not None else None
         if fresh:
             self.counters.evicted_by_removal += self.memory.remove_other_versions(version)
-        stamp = self.stamp(filename)
+        stamp = self._stamp(filename, shared) if disk else self.stamp(filename)
         loader = Loader(self, disk, version, fetch, stamp=stamp, max_age=max_age, scan=scan, fresh=fresh)
         file = file_class()(self, disk, version, loader, max_age=max_age, private=private)
         with self._lock:
@@ -132,7 +132,9 @@ class BlockCache:
 
     def stamp(self, filename: str) -> bytes:
         """A value that changes whenever any process removes this file or flushes."""
-        shared = self.disk and self.disk.stamp(filename)
+        return self._stamp(filename, self.disk and self.disk.stamp(filename))
+
+    def _stamp(self, filename: str, shared: bytes | None) -> bytes:
         return (shared or b"") + self._local_stamps[hash(filename) % _LOCAL_STAMPS]
 
     def stats(self) -> Stats:

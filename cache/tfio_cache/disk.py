@@ -114,13 +114,13 @@ class DiskTier:
             self.warn(error)
             return None
 
-    def claim(self, name: str) -> bool:
-        """False if another fetch of this block is under way on this host."""
+    def claim(self, digest: str, blocks: range) -> range:
+        """Claims a leading part of the blocks: none, if another fetch on this host has the first."""
         try:
-            return self.folder.claim(name)
+            return self.folder.claim(digest, blocks)
         except OSError as error:
             self.warn(error)
-            return True
+            return blocks
 
     def holds(self, name: str) -> bool:
         return os.access(self.folder.blocks + name, os.F_OK)
@@ -216,6 +216,7 @@ class DiskTier:
         return ledger.listed(name for its_rows in rows.values() for name in its_rows)
 
     def _publish(self, deliveries: Sequence[Delivery], names: set[str], published: set[str]) -> None:
+        self.folder.prepare()  # Reads notice only the loss of the stamps.
         with ExitStack() as stack:
             fds = {name: self._create(self.folder.blocks + name + TEMPORARY, stack) for name in names}
             # From here on, an eviction or removal finds the temporary file and so stops the rename.

@@ -8,6 +8,7 @@ import io
 import os
 import stat
 import threading
+from itertools import takewhile
 
 import xxhash
 
@@ -28,8 +29,9 @@ class _Descriptor(io.FileIO):
 class Folder:
     """One per path and process: closing any descriptor of a file drops all the process's locks on it.
 
-    `locks` is empty; a byte-range lock on it claims the fetch of one block. The kernel frees such locks
-    when their holder dies, and a forked child does not inherit them.
+    `locks` is empty; a lock on one of its bytes claims the fetch of one block, and neighbours have
+    neighbouring bytes. The kernel frees such locks when their holder dies, and a forked child does not
+    inherit them.
 
     `stamps` is a table of random values, indexed by a hash of the filename. Removing a file replaces its
     stamp, which outdates what any process holds in memory or is about to write. Files that share a slot
@@ -44,7 +46,7 @@ class Folder:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._claimed: set[str] = set()  # Under _lock; the kernel does not tell a process's threads apart.
+        self._claimed: set[int] = set()  # Under _lock; the kernel does not tell a process's threads apart.
 
     def prepare(self) -> tuple[_Descriptor, _Descriptor]:
         """Opens the folder, making it first if it is new or was deleted."""
@@ -75,37 +77,41 @@ class Folder:
         return _Descriptor(os.open(os.path.join(self.path, name), os.O_RDWR | os.O_CREAT, 0o600), "r+")
 
     def stamp(self, filename: str) -> bytes:
-        found = os.pread(self.prepare()[1].fileno(), _STAMP_BYTES, _slot(filename))
-        return found.ljust(_STAMP_BYTES, b"\0")
+        files = self._files
+        if not (files and os.fstat(files[1].fileno()).st_nlink):
+            files = self.prepare()
+        return os.pread(files[1].fileno(), _STAMP_BYTES, _slot(filename)).ljust(_STAMP_BYTES, b"\0")
 
     def restamp(self, filename: str | None) -> None:
         """Replaces one file's stamp, or with None all stamps."""
         offset, count = (0, _STAMP_SLOTS) if filename is None else (_slot(filename), 1)
         os.pwrite(self.prepare()[1].fileno(), os.urandom(count * _STAMP_BYTES), offset)
 
-    def claim(self, name: str) -> bool:
-        """Tries to become the only fetcher of a block on this host. Never waits."""
-        locks = (self._files or self.prepare())[0]
+    def claim(self, digest: str, blocks: range) -> range:
+        """Tries to become the only fetcher of some blocks on this host; gives the first ones, that it got."""
+        locks, base = (self._files or self.prepare())[0], _lock_offset(digest)
         with self._lock:
-            if name in self._claimed:
-                return False
-            try:
-                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _lock_offset(name))
-            except (BlockingIOError, PermissionError):
-                return False
-            self._claimed.add(name)
-            return True
+            blocks = blocks[: sum(1 for _ in takewhile(lambda i: base + i not in self._claimed, blocks))]
+            while blocks:
+                try:
+                    fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, len(blocks), base + blocks.start)
+                    break
+                except (BlockingIOError, PermissionError):
+                    blocks = blocks[: len(blocks) // 2]
+            self._claimed.update(base + index for index in blocks)
+            return blocks
 
-    def release(self, name: str) -> None:
+    def release(self, digest: str, blocks: range) -> None:
+        base = _lock_offset(digest)
         with self._lock:
-            if name in self._claimed and self._files:
-                self._claimed.remove(name)
-                fcntl.lockf(self._files[0], fcntl.LOCK_UN, 1, _lock_offset(name))
+            if blocks and base + blocks.start in self._claimed and self._files:
+                self._claimed.difference_update(base + index for index in blocks)
+                fcntl.lockf(self._files[0], fcntl.LOCK_UN, len(blocks), base + blocks.start)
 
 
 def _slot(filename: str) -> int:
     return xxhash.xxh3_64_intdigest(filename.encode(errors="surrogatepass")) % _STAMP_SLOTS * _STAMP_BYTES
 
 
-def _lock_offset(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode()) >> 2
+def _lock_offset(digest: str) -> int:
+    return int(digest[:15], 16)

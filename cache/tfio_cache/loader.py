@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from tfio_cache.buffers import Sink, StreamingFetch, allocate
@@ -52,12 +52,16 @@ class Loader:
         """Ends every flight. Holds no claim while it waits for another process."""
         pending = deque(flights)
         deadline = time.monotonic() + self._cache.patience_seconds
-        pause = 0.001
+        pause, tried = 0.001, False
         try:
             while pending:
-                if not pending[0].wanted or self._share(pending[0]) or self._on_disk(pending[0]):
+                first = pending[0]
+                # A claim is followed by a look on disk anyway.
+                if not first.wanted or self._share(first) or (tried and self._on_disk(first)):
                     pending.popleft().landed.release()
-                elif not self._load_run(pending, unclaimed=time.monotonic() > deadline):
+                    continue
+                tried = True
+                if not self._load_run(pending, unclaimed=time.monotonic() > deadline):
                     time.sleep(pause)
                     pause = min(1.5 * pause, 0.02)
         except BaseException as error:
@@ -110,10 +114,11 @@ class Loader:
     def _load_run(self, pending: deque[Flight], *, unclaimed: bool) -> bool:
         """Fetches the leading blocks that this thread can claim. False if the first is another's."""
         disk = self._disk
-        claimed = list(takewhile(lambda f: disk is None or disk.claim(self._name(f)), pending))
+        claimed = range(pending[0].index, pending[-1].index + 1)
+        claimed = disk.claim(self.digest, claimed) if disk else claimed
         handed_over = 0
         try:
-            run = list(takewhile(self._enlist, pending if unclaimed else claimed))
+            run = list(takewhile(self._enlist, islice(pending, None if unclaimed else len(claimed))))
             if run:
                 stamp = disk and disk.stamp(self._version.filename)
                 blocks = self._fetch_blocks(run[0].index, len(run))
@@ -127,12 +132,11 @@ class Loader:
                     pending.popleft().landed.release()
         finally:
             if disk:
-                for flight in claimed[handed_over:]:
-                    disk.folder.release(self._name(flight))
+                disk.folder.release(self.digest, claimed[handed_over:])
         return bool(run or claimed)
 
     def _write(
-        self, disk: DiskTier, run: list[Flight], data: list[memoryview], stamp: bytes, claimed: list[Flight]
+        self, disk: DiskTier, run: list[Flight], data: list[memoryview], stamp: bytes, claimed: range
     ) -> None:
         """Queues blocks for the disk. Their claims and share of the budget last until they are there."""
         cache, request, fetched_at = self._cache, run[0].request, run[0].fetched_at
@@ -143,8 +147,7 @@ class Loader:
                 flight.stored = kept and disk.keeps_readahead(cache.readahead_bytes, self.scan)
                 if kept:
                     self.unusable.discard(flight.index)
-            for flight in claimed:
-                disk.folder.release(self._name(flight))
+            disk.folder.release(self.digest, claimed)
             cache.scheduler.let_go(request)
             self.writes.discard(written)
             written.set()

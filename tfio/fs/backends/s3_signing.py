@@ -38,7 +38,8 @@ def signed_headers(
     request = "\n".join([method, path, "&".join(map("=".join, pairs)), fields, ";".join(names), body])
     scope = f"{now[:8]}/{region}/s3/aws4_request"
     text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
-    signature = hmac.digest(_signing_key(credentials.secret_key, scope), text.encode(), "sha256").hex()
+    # `hmac.digest` would give up the interpreter lock, and getting it back costs more than the hash.
+    signature = hmac.new(_signing_key(credentials.secret_key, scope), text.encode(), "sha256").hexdigest()
     sent["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
         f"SignedHeaders={';'.join(names)}, Signature={signature}"

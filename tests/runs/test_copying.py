@@ -222,3 +222,9 @@ def test_files_of_unknown_formats_are_copied_as_they_are(tmp_path, cli):
     put(tmp_path / "a", {"model.safetensors": save({"w": np.ones(3)}), **others})
     report(cli, "cp", tmp_path / "a", tmp_path / "b")
     assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_a_tensorflow_checkpoint_is_copied_from_a_url_with_a_query(tmp_path, store, cli):
+    put(tensorflow_run("s3://b/run", [1]), {"ckpt-1.meta": "graph"})
+    report(cli, "cp", f"{store.endpoint}/b/run/ckpt-1?token=x", tmp_path)
+    assert files_in(tmp_path).keys() == files_in("s3://b/run").keys() - {"checkpoint"}

@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 import tfio
+from tests.checkpoint.fuzzing import torch_archive
 from tests.checkpoint.making import load
-from tests.runs.support import files_in, listed, put, report, tensorflow_run, trainer_run
+from tests.runs.support import files_in, flip, listed, put, report, tensorflow_run, trainer_run
 
 
 @pytest.fixture
@@ -245,3 +246,24 @@ def test_a_bad_graph_is_named_with_its_cause(tmp_path, cli, content, cause):
     put(tmp_path, {} if content is None else {"saved_model.pb": content})
     result = cli("ckpt", "graph", tmp_path)
     assert result.status == 1 and cause in result.err and str(tmp_path) in result.err
+
+
+def test_verify_reads_the_files_beside_the_weights(root, cli):
+    trainer_run(f"{root}/trainer", {1: 0.5})
+    damaged = {"trainer": "trainer/checkpoint-1", "trainer/checkpoint-1": "trainer/checkpoint-1"}
+    for name, others in {"one": ["model.pt"], "several": ["a.pt", "b.pt"]}.items():
+        with tfio.CheckpointManager(f"{root}/{name}").saving(1) as url:
+            put(url, dict.fromkeys([*others, "optimizer.pt"], torch_archive()))
+        damaged[name] = url.removeprefix(f"{root}/")
+    assert all(report(cli, "verify", f"{root}/{name}")["ok"] for name in damaged)
+    for folder in set(damaged.values()):
+        flip(f"{root}/{folder}/optimizer.pt", 150)
+    for name in damaged:
+        result = cli("ckpt", "verify", f"{root}/{name}")
+        assert result.status == 1 and "optimizer.pt: " in result.out
+
+
+def test_the_trainers_optimizer_does_not_stand_in_for_missing_weights(tmp_path):
+    (trainer_run(tmp_path, {1: 0.5}) / "checkpoint-1/model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="No checkpoint that tfio reads"):
+        tfio.open_checkpoint(tmp_path)

@@ -82,6 +82,15 @@ def test_a_restart_rotates_its_own_steps_and_spares_pinned_best_and_foreign_ones
     assert save_steps(run, [13], [5]).steps() == [2, 12, 13]
 
 
+def test_a_step_that_is_pinned_while_it_is_being_overwritten_stays(root):
+    run = save_steps(CheckpointManager(root), [1])
+    with pytest.raises(FileExistsError, match="pinned"), run.saving(1, overwrite=True) as url:
+        put(url, {"new": "x"})
+        CheckpointManager(root).pin(1)
+    assert identify(run.restore()) == (1, 0)
+    assert not files_in(url)
+
+
 def test_rules_are_stored_with_the_run_until_replaced(tmp_path):
     save_steps(CheckpointManager(tmp_path, keep_last=1, keep_every=2), [1, 2])
     assert save_steps(CheckpointManager(tmp_path), [3, 4, 5]).steps() == [2, 4, 5]

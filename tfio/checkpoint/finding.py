@@ -109,7 +109,10 @@ def _from_folder(storage: Storage, folder: Entry) -> Entry:
     # Many things that are no checkpoint end in .bin, so that suffix counts only where no other does.
     for suffixes in (INDEX_SUFFIXES, _FILE_SUFFIXES, ".bin"):
         names = names or [name for name in others if name.endswith(suffixes)]
-    names = names or [name for name in files if name.endswith(_FILE_SUFFIXES)]
+    if (
+        "trainer_state.json" not in files
+    ):  # Otherwise the weights are missing, and nothing stands in for them.
+        names = names or [name for name in files if name.endswith(_FILE_SUFFIXES)]
     if any(_NUMBERED_SHARD.search(name) for name in names):
         problem = f"The folder has shards such as {names[0]}, but their index is missing"
         raise FileNotFoundError(errno.ENOENT, problem, folder.label)

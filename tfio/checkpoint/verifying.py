@@ -8,13 +8,15 @@ from typing import NamedTuple
 from tfio.checkpoint import loading
 from tfio.checkpoint.checksums import Checksum
 from tfio.checkpoint.files import Files
-from tfio.checkpoint.finding import NoCheckpointError, step_at
+from tfio.checkpoint.finding import BESIDE_WEIGHTS, NoCheckpointError, step_at
 from tfio.checkpoint.reader import open_with
+from tfio.checkpoint.runs.examining import examinable, examine
+from tfio.checkpoint.runs.locate import Located
 from tfio.checkpoint.table import Piece, Table
 from tfio.errors import DataLossError
-from tfio.fs.entry import redact
+from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
-from tfio.fs.urls import UrlLike
+from tfio.fs.urls import UrlLike, join, normalize
 
 
 class Report(NamedTuple):
@@ -28,7 +30,7 @@ class Report(NamedTuple):
 
 def verify_url(storage: Storage, url: UrlLike, on_read: Callable[[int], None] | None = None) -> Report:
     """Damage is reported, not raised."""
-    listed = None
+    listed = step = None
     try:
         step = step_at(storage, url)
         if step and step.files:
@@ -43,11 +45,30 @@ def verify_url(storage: Storage, url: UrlLike, on_read: Callable[[int], None] | 
     except NoCheckpointError:
         if listed is None:
             raise
-        return listed
+        return listed._replace(problems=_beside(storage, url, step, []))
+    problems += _beside(storage, url, step, checkpoint.files)
     if listed:
         return Report(problems, listed.files, listed.bytes, len(checkpoint), listed.unchecked and unchecked)
     size_bytes = sum(file.size for file in checkpoint.files)
     return Report(problems, len(checkpoint.files), size_bytes, len(checkpoint), unchecked)
+
+
+def _beside(storage: Storage, url: UrlLike, step: Located | None, done: list[Entry]) -> list[str]:
+    """The damage in a step's other files, or in the Trainer's beside a model, by their own checksums."""
+    folder = normalize(step.url if step else url)[1]
+    if step and step.files:
+        urls = examinable(url for url, _, crc in step.files if crc is None)
+    elif done and done[0].url.startswith(join(folder, "")):
+        urls = {entry.url for entry in storage.listing(folder) if BESIDE_WEIGHTS.fullmatch(entry.name)}
+    else:
+        return []
+    problems = []
+    for other in sorted(urls - {file.url for file in done}):
+        try:
+            examine(storage, storage.stat(other, fresh=True), checksums=True)
+        except DataLossError as error:
+            problems.append(str(error))
+    return problems
 
 
 def _verify_files(

@@ -99,6 +99,8 @@ class Attempt:
         if self._overwrite:
             with suppress(FileNotFoundError, DataLossError):
                 replaced = read_manifest(self._storage, self._run.url, self._step)
+        if replaced and self._storage.exists(join(self._run.url, step_name(self._step) + PIN_SUFFIX)):
+            raise self._refusal("was pinned during this save; unpin it to overwrite it")
         self._publish(manifest)
         if replaced is not None:
             with self._tidying():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tfio.checkpoint.files import real_url
 from tfio.checkpoint.finding import SAVED_MODEL_NAMES
+from tfio.checkpoint.formats.shards import beside
 from tfio.checkpoint.formats.tf_state import STATE_NAME
 from tfio.checkpoint.reader import open_with
 from tfio.checkpoint.runs.base import (
@@ -212,7 +213,7 @@ def _last_first(files: list[tuple[Entry, str]]) -> list[tuple[Entry, str]]:
 def _checkpoint_files(storage: Storage, url: str) -> list[tuple[Entry, str]]:
     with open_with(storage, url) as checkpoint:
         files = list(checkpoint.files)
-    graph = files[0].url.removesuffix(".index") + ".meta"
+    graph = beside(files[0].url, files[0].name.removesuffix(".index") + ".meta", quoted=True)
     if checkpoint.format == "tensorflow" and storage.exists(graph):
         files.append(storage.stat(graph, fresh=True))
     return [(file, relative(file.url, parent(files[0].label))) for file in files]

@@ -331,7 +331,9 @@ class CachedFile:
         self._cache.start_chores()
         scheduler = self._cache.scheduler
         # Short ranges take small requests, which arrive sooner; long ones take fewer, larger ones.
-        underway = (stop - first + (self._requested if self.streaming else 0)) * self.block_size
+        underway = (stop - first) * self.block_size
+        if self.streaming:  # Other files' read-ahead counts too: a shuffle streams many at once.
+            underway += max(self._requested * self.block_size, scheduler.used_bytes)
         wanted = min(max(underway // 16, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
         wanted = min(wanted, scheduler.budget_bytes // scheduler.connections or wanted)
         per_request = max(1, min(wanted // self.block_size, _MAX_REQUEST_BLOCKS))

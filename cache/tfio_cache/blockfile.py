@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest as _hash
 from tfio_cache.keys import Version
 
 PAGE_BYTES = 16 << 10
+MAX_BLOCK_BYTES = 1 << 30
 _MAGIC = b"tfioblk1"
 _FOOTER = struct.Struct("<ddQQI8s")  # Fetched at, expires at, block index, data length, key length, magic.
 _HASH = struct.Struct("<Q")
@@ -123,9 +124,13 @@ def describe(folder: str, name: str, *, verify: bool = False) -> Description:
             if key_length > _MAX_KEY_BYTES or length + key_length + _TAIL_BYTES > size:
                 raise ValueError("lengths exceed the file")
             key = os.pread(file.fileno(), key_length, size - _TAIL_BYTES - key_length)
-            block = BlockFile(folder, name, key, index, length)
             version = Version(*json.loads(key))
-        except (ValueError, TypeError, struct.error) as error:
+            if [*map(type, version)] != [str, str, str, int, int] or max(version[3:]) >= 1 << 63:
+                raise ValueError("not a key")
+            if not 0 < length == version.block_length(index) <= MAX_BLOCK_BYTES:
+                raise ValueError("the key gives another length")
+            block = BlockFile(folder, name, key, index, length)
+        except (ValueError, TypeError, RecursionError, struct.error) as error:
             raise DamagedBlockError(f"block {name} has a damaged footer") from error
     if verify:
         block.readinto(0, memoryview(bytearray(length)))

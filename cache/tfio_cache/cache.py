@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from tfio_cache.blockfile import BlockFile
+from tfio_cache.blockfile import MAX_BLOCK_BYTES, BlockFile
 from tfio_cache.buffers import StreamingFetch, release_idle
 from tfio_cache.disk import DiskTier
 from tfio_cache.file import CachedFile
@@ -51,9 +51,10 @@ class BlockCache:
         patience_seconds: float = 10.0,
         clock: Clock = time.time,
     ) -> None:
-        if block_bytes < 1 or connections < 1:
+        if not 0 < block_bytes <= MAX_BLOCK_BYTES or connections < 1:
             raise ValueError(
-                f"block_bytes and connections must be positive, not {block_bytes}, {connections}"
+                f"block_bytes must be 1 to {MAX_BLOCK_BYTES} and connections positive, "
+                f"not {block_bytes} and {connections}"
             )
         self.block_bytes = block_bytes
         self.max_age = max_age

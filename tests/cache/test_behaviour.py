@@ -39,7 +39,7 @@ def test_a_cache_of_no_size_fetches_every_time(make):
 
 
 def test_a_block_size_of_zero_is_refused():
-    with pytest.raises(ValueError, match="must be positive"):
+    with pytest.raises(ValueError, match="must be 1 to"):
         BlockCache(block_bytes=0)
 
 

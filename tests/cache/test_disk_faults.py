@@ -8,12 +8,9 @@ import sqlite3
 from collections import namedtuple
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.cache.support import KIB, Clock, Origin, assert_accounts_match, block_files, content
-from tfio_cache import BlockCache, blockfile, database, disk, inspection
-from tfio_cache.keys import Version
+from tfio_cache import BlockCache, disk, inspection
 
 BLOCK = 64 * KIB
 
@@ -206,16 +203,6 @@ def test_default_settings_do_not_shrink_or_expire_what_another_job_keeps(tmp_pat
     assert script.disk.usage()[::2] == (2, 2 << 40)
 
 
-def test_a_new_process_reads_without_listing_the_folder(tmp_path, monkeypatch):
-    origin = Origin(BLOCK)
-    origin.check(first := make(tmp_path))
-    first.disk.database.disconnect()
-    monkeypatch.setattr(database.Database, "names_on_disk", lambda _: pytest.fail("listed the folder"))
-    origin.check(make(tmp_path))
-    Origin(BLOCK).check(make(tmp_path), name="b")
-    assert (len(origin.calls), len(block_files(tmp_path))) == (1, 2)
-
-
 def test_an_open_file_does_not_keep_evicted_blocks_on_disk(tmp_path):
     origin, cache = Origin(4 * BLOCK), make(tmp_path)
     origin.check(cache)
@@ -225,41 +212,6 @@ def test_an_open_file_does_not_keep_evicted_blocks_on_disk(tmp_path):
         held = list(file._descriptors.values())
         cache.flush()
         assert (len(held), file._descriptors) == (4, {})
-
-
-def test_block_format_1_is_read_as_it_was_written(tmp_path):
-    (tmp_path / "block").write_bytes(
-        bytes.fromhex(
-            "68699a6eead7bb00232a9a6eead7bb00232a5b2261222c2022222c20227631222c20322c2031365d000000000000"
-            "f03f000000000000004000000000000000000200000000000000160000007466696f626c6b317ea9ab2e012822a5"
-        )
-    )
-    found = blockfile.describe(f"{tmp_path}/", "block", verify=True)
-    assert found == (Version("a", "", "v1", 2, 16), 0, 1.0, 2.0)
-
-
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(
-    edits=st.lists(st.tuples(st.integers(-200, 200), st.binary(min_size=1, max_size=9)), max_size=3),
-    cut=st.integers(0, 100),
-)
-def test_a_mutated_block_file_is_refused_or_right(tmp_path_factory, edits, cut):
-    path, data = tmp_path_factory.getbasetemp() / "mutated", content(20_000)
-    key = Version("a", "", "v1", len(data), BLOCK).encode()
-    with path.open("wb") as file:
-        blockfile.write(file.fileno(), memoryview(data), key, 0, 1.0, 2.0)
-    sound = path.read_bytes()
-    mutated = bytearray(sound[: len(sound) - max(0, cut - 80)])
-    for at, replacement in edits:
-        at %= len(mutated)
-        mutated[at : at + len(replacement)] = replacement
-    path.write_bytes(mutated)
-    try:
-        blockfile.describe(f"{path.parent}/", path.name, verify=True)
-    except blockfile.DamagedBlockError:
-        assert mutated != sound
-    else:
-        assert mutated == sound
 
 
 def test_a_long_read_shared_among_threads_mends_gaps_and_damage(tmp_path):

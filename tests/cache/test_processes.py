@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 from tests.cache.support import KIB, Gate, Origin, assert_accounts_match, block_files
-from tfio_cache import BlockCache, blockfile, buffers
+from tfio_cache import BlockCache, blockfile, buffers, inspection
 
 BLOCK = 64 * KIB
 CHARGE = BLOCK + 4 * KIB
@@ -151,17 +151,46 @@ def test_kills_during_writes_leak_no_disk(tmp_path, step):
     assert [path.suffix for path in block_files(tmp_path)] == [""] * 8
 
 
-def test_four_processes_keep_to_one_limit(tmp_path):
+def test_clearing_up_after_the_dead_spares_a_live_writers_file(tmp_path):
+    writing, go_on, write = fork.Event(), fork.Event(), blockfile.write
+    cache, origin = make(tmp_path, disk_bytes=3 * CHARGE), Origin(BLOCK)
+
+    def read(name, at_write):
+        blockfile.write = at_write
+        origin.check(make(tmp_path), name=name)
+
+    Origin(BLOCK).check(cache, name="first")
+    for name in ("dead", "dead too"):
+        start(read, name, die).join(60)
+    live = start(read, "live", lambda *what: (writing.set(), go_on.wait(60), write(*what)))
+    assert writing.wait(60)
+    Origin(2 * BLOCK).check(cache, name="new")
+    cache.prune()
+    assert sorted(path.suffix for path in block_files(tmp_path)) == ["", "", ".tmp"]
+    go_on.set()
+    succeed(live)
+    origin.check(cache, name="live")
+    assert origin.calls == []
+
+
+def test_four_processes_keep_to_one_limit_though_one_is_killed(tmp_path):
     def read(number):
         cache, origin = make(tmp_path, disk_bytes=8 * CHARGE), Origin(100 * BLOCK, number)
         for index in range(100):
+            if (number, index) == (0, 50):
+                origin.hook = die
             origin.check(cache, index * BLOCK, BLOCK, name=str(number))
             # Under the ledger's lock no file is evicted, so a listing counts nothing twice.
             assert cache.disk.command(lambda _: len({path.stem for path in block_files(tmp_path)})) <= 8 + 4
 
-    succeed(*(start(read, number) for number in range(4)))
-    assert_accounts_match(make(tmp_path), tmp_path)
+    killed, *others = (start(read, number) for number in range(4))
+    succeed(*others)
+    killed.join(60)
+    assert killed.exitcode == -signal.SIGKILL
+    assert_accounts_match(cache := make(tmp_path), tmp_path)
     assert len(block_files(tmp_path)) <= 8
+    Origin(8 * BLOCK).check(cache, name="last")
+    assert inspection.filenames(cache.disk) == ["last"]
 
 
 def test_a_file_opened_before_a_fork_reads_in_both_with_a_fetch_in_flight(tmp_path):

@@ -12,11 +12,13 @@ from unittest import mock
 import pytest
 
 import tfio
+from bench.store import Store
 from tests import servers
 from tests.cache.support import Gate, content
 from tfio.fs.backends.s3_direct import _route
 from tfio.fs.backends.wire import Wire
 from tfio.fs.storage import Storage
+from tfio_cache import BlockCache
 from tfio_cache.holdings import DESCRIPTORS
 
 MIB = 1 << 20
@@ -44,6 +46,42 @@ def test_a_second_process_downloads_nothing(store):
     for _ in range(2):
         subprocess.run([sys.executable, "-c", program], check=True)
         assert store.counts["bytes_sent"] == 3 * MIB
+
+
+def test_processes_that_join_a_slow_download_one_by_one_fetch_each_block_once(store, monkeypatch):
+    """Each starts when one more request has been answered, while the others are held up."""
+    monkeypatch.setitem(BlockCache.__init__.__kwdefaults__, "patience_seconds", 1e6)
+    data, config = content(12 * MIB), {"fetch": {"connections": 2}}
+    url, arrived, allowed = store.put("b/k", data), threading.Semaphore(0), threading.Semaphore(0)
+    store.fault = lambda r: (arrived.release(), allowed.acquire(timeout=60))[0] if r.method == "GET" else None
+    fork = multiprocessing.get_context("fork")
+    opened = fork.Semaphore(0)
+
+    def read():
+        with tfio.open(url, config=config) as file:
+            opened.release()
+            assert file.read() == data
+
+    readers = [fork.Process(target=read) for _ in range(8)]
+    for reader in readers:
+        reader.start()
+        assert opened.acquire(timeout=60) and arrived.acquire(timeout=60)
+        allowed.release()
+    allowed.release(100)
+    for reader in readers:
+        reader.join(60)
+    assert [reader.exitcode for reader in readers] == [0] * 8
+    assert store.counts["bytes_sent"] == len(data)
+
+
+def test_two_endpoints_with_one_bucket_name_and_etag_do_not_collide(store):
+    with Store(0, None) as other:
+        for each, data in [(store, b"ours"), (other, b"mine")]:
+            each.put("b/k", data)
+            each.objects["b", "k"] = each.objects["b", "k"]._replace(etag='"same"', mtime=1e9)
+        found = [tfio.open("s3://b/k", storage_options=each.options).read() for each in [store, other] * 2]
+        assert found == [b"ours", b"mine"] * 2
+        assert store.counts["bytes_sent"] == other.counts["bytes_sent"] == 4
 
 
 def test_sequential_reads_are_fetched_ahead_in_large_requests(store):
@@ -116,19 +154,22 @@ def test_a_store_that_ignores_the_condition_cannot_slip_in_another_version(store
             file.read()
 
 
-def test_a_broken_reply_resumes_where_it_broke_off(store):
+@pytest.mark.parametrize("then", [503, "reset"])
+def test_a_broken_reply_resumes_where_it_broke_off(store, then):
     data = content(MIB)
     with tfio.open(store.put("b/k", data)) as file:
-        fail_gets(store, "cut", 503, "reset")
+        fail_gets(store, "cut", 503, then)
         assert file.read() == data
     assert gets(store) == [f"bytes=0-{MIB - 1}"] + [f"bytes={MIB // 2}-{MIB - 1}"] * 3
     assert store.counts["bytes_sent"] == MIB
 
 
-def test_a_refusal_is_not_retried_in_a_loop(store):
+@pytest.mark.parametrize(("status", "error"), [(403, PermissionError), (404, tfio.FileChangedError)])
+def test_a_refusal_is_not_retried_in_a_loop(store, status, error):
     with tfio.open(store.put("b/k", b"data")) as file:
-        fail_gets(store, *[403] * 50)
-        with pytest.raises(PermissionError, match="s3://b/k"):
+        assert file.size == 4
+        fail_gets(store, *[status] * 50)
+        with pytest.raises(error, match="s3://b/k"):
             file.read()
     assert len(gets(store)) <= 2
 

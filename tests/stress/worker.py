@@ -55,7 +55,8 @@ def difference(data, version, offset, size):
 def read_some(file, rng, board, least_version):
     for _ in range(rng.choice([1, 3, 20])):
         if rng.random() < 0.6:
-            file.seek(rng.randrange(OBJECT_BYTES))
+            nearby = max(0, file.tell() + rng.randint(-100_000, 70_000))
+            file.seek(rng.choice([nearby, rng.randrange(OBJECT_BYTES)]))
         offset, size = file.tell(), rng.choice([1, 4096, 70_000, 400_000, OBJECT_BYTES])
         try:
             data = file.read(size)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tfio.config import units
+from tfio_cache.blockfile import MAX_BLOCK_BYTES
 
 FORMAT_VERSION = 1
 MOST_CONNECTIONS = 1024
-LARGEST_BLOCK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def _path(value: object) -> str:
 
 def _block_size(value: object) -> int:
     size = units.parse_size(value)
-    if not 1 <= size <= LARGEST_BLOCK_BYTES:
-        raise ValueError(f"expected more than 0 and at most {units.spell_size(LARGEST_BLOCK_BYTES)}")
+    if not 1 <= size <= MAX_BLOCK_BYTES:
+        raise ValueError(f"expected more than 0 and at most {units.spell_size(MAX_BLOCK_BYTES)}")
     return size
 
 

@@ -8,7 +8,6 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from os import PathLike
 
@@ -17,6 +16,7 @@ from braceexpand import braceexpand
 from tfio.fs.entry import Entry, redact
 from tfio.fs.storage import Storage
 from tfio.fs.urls import UrlLike, normalize, parent
+from tfio.fs.workers import FILES
 
 Urls = UrlLike | Iterable[UrlLike]
 
@@ -54,10 +54,8 @@ def find_shards(storage: Storage, urls: Urls) -> list[Entry]:
     def look_up_all(names: list[str]) -> list[Entry]:
         if sum(name not in listed and not name.startswith("/") for name in names) < 2:
             return [entry for name in names for entry in look_up(name)]
-        with ThreadPoolExecutor(storage.config.fetch.connections) as pool:
-            # In rounds, so that a long range of missing names fails at once.
-            rounds = (pool.map(look_up, names[at : at + 256]) for at in range(0, len(names), 256))
-            return [entry for answers in rounds for found in answers for entry in found]
+        answers = FILES.map(look_up, names, storage.config.fetch.connections)
+        return [entry for found in answers for entry in found]
 
     if all(names == [item] for item, names in zip(items, expansions, strict=True)):
         return look_up_all(items)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfio.data.blocks import ROW_BITS, Block
+from tfio.data.blocks import ROW_BITS, Block, join, row_bytes
 from tfio.data.collating import Collate, collate
-from tfio.data.columns import is_ragged
+from tfio.data.columns import is_ragged, running_total
 from tfio.data.formats.base import Skipped
 from tfio.data.lanes import Step
 from tfio.data.options import Options
@@ -27,6 +27,7 @@ from tfio.errors import DataLossError
 MASK = "__mask__"
 
 _SPARE_ROWS = 256
+_SPARE_BYTES = 8 << 20
 
 
 class Stage(NamedTuple):
@@ -221,17 +222,24 @@ class Finisher:
         return self._spare_block, [(first + row) % rows for row in range(rows)]
 
     def _read_spare(self) -> Block:
+        """The first sound samples of one span. Which ones does not depend on how the format cuts it up."""
         for span in self.spare:
-            row = span.start
+            row, room_bytes, blocks = span.start, _SPARE_BYTES, []
             stop = row + _SPARE_ROWS if span.stop is None else min(span.stop, row + _SPARE_ROWS)
             with suppress(DataLossError):
                 for piece in self.reading.pieces(span.entry, row, stop, span.seek):
                     if isinstance(piece, Skipped):
                         row += piece.count or 0
                     elif piece.num_rows:
-                        block = Block.from_arrow(piece, sparse=self.reading.format.sparse)
-                        block.ids += (span.number << ROW_BITS) + row
-                        return block
+                        totals = running_total(row_bytes(piece))
+                        kept = piece.slice(0, int(totals.searchsorted(room_bytes)))
+                        blocks.append(Block.from_arrow(kept, sparse=self.reading.format.sparse))
+                        blocks[-1].ids += (span.number << ROW_BITS) + row
+                        row, room_bytes = row + piece.num_rows, room_bytes - int(totals[-1])
+                        if room_bytes <= 0:
+                            break
+            if blocks:
+                return join(blocks)
         raise DataLossError(
             f"{self.spare[0].entry.label}: no sound sample is left to stand in for damaged ones"
         )

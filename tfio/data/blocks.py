@@ -45,12 +45,12 @@ class Block:
         self.is_plain = all(type(c) is np.ndarray and not c.dtype.hasobject for c in data.values())
 
     @classmethod
-    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool) -> Block:
-        """The ids count from 0."""
+    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool, held: bool = False) -> Block:
+        """The ids count from 0. `held` says that the block will be kept for long, among many others."""
         data: dict[str, Column] = {}
         buffered: frozenset[str] = frozenset()
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
-            if isinstance(array, pa.BinaryViewArray) and (buffers := columns.as_buffers(array)) is not None:
+            if held and (buffers := columns.as_buffers(array)) is not None:
                 data[name], buffered = buffers, buffered | {name}
             elif not sparse or array.null_count < len(array):
                 data[name] = columns.from_arrow(array)
@@ -100,6 +100,7 @@ NO_ROWS = Block({}, np.arange(0), sparse=False)
 class TextBlock(Block):
     """Leaves bytes and text in Arrow until a batch needs them: objects made then stay in the CPU's cache.
 
+    Large values are copied out at once instead, while that cache still has what was read.
     For batches in order. All but slicing and batching converts the rows, so slice first.
     """
 
@@ -111,9 +112,12 @@ class TextBlock(Block):
         self.buffered = frozenset()
 
     @classmethod
-    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool) -> Block:
+    def from_arrow(cls, batch: pa.RecordBatch, *, sparse: bool, held: bool = False) -> Block:
         arrays = batch.columns
-        texts = [columns.is_text(array.type) and not array.null_count for array in arrays]
+        texts = [
+            columns.is_text(array.type) and not array.null_count and not columns.has_large_views(array)
+            for array in arrays
+        ]
         if not any(texts):
             return Block.from_arrow(batch, sparse=sparse)
         data = {

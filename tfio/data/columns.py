@@ -84,16 +84,22 @@ def from_arrow(array: pa.Array) -> Column:
     return Nullable(column, _validity(array)) if array.null_count else column
 
 
+def has_large_views(array: pa.Array) -> bool:
+    """Whether the array points into what was read, and no value is small or missing."""
+    if not isinstance(array, pa.BinaryViewArray) or array.null_count or not len(array):
+        return False
+    return bool(_views(array)[:, 0].min() >= _LARGE_VALUE_BYTES)
+
+
 def as_buffers(array: pa.Array) -> Array | None:
     """Large values as buffers that point into what was read, if they are most of it.
 
     A shuffle then holds the blocks that were read. A window of `bytes` would be faulted in page by page.
     """
-    if not types.is_binary_view(array.type) or array.null_count or not len(array):
+    if not has_large_views(array):
         return None
     views, data = _views(array), array.buffers()[2:]
-    size_bytes = int(views[:, 0].sum())
-    if views[:, 0].min() < _LARGE_VALUE_BYTES or 4 * size_bytes < 3 * sum(buffer.size for buffer in data):
+    if 4 * int(views[:, 0].sum()) < 3 * sum(buffer.size for buffer in data):
         return None
     buffers = (data[number].slice(offset, size) for size, _, number, offset in views.tolist())
     return np.fromiter(buffers, object, len(array))

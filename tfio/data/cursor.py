@@ -16,7 +16,8 @@ import pyarrow as pa
 
 from tfio.data.blocks import ROW_BITS, Block, TextBlock, row_bytes
 from tfio.data.columns import Numbers
-from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.base import Light, Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.sources import RationedSource
 from tfio.data.reading import Reading, error_in
 from tfio.data.spans import Span
 from tfio.data.threads import Crew
@@ -98,6 +99,7 @@ class Cursor:
         self._crew = crew
         self._start = start
         self._among = among
+        self._ration_bytes = reading.storage.config.fetch.readahead // among
         self._holes = holes
         self._weigh = weigh
         self._span, self._passed = start  # The place of the next row to be handed on.
@@ -165,7 +167,7 @@ class Cursor:
                 for task in self._tasks(number, source, index):
                     self._crew.check()
                     decode = functools.partial(self._decode, number, task)
-                    yield _Job(self._crew.submit(decode) if self._reading.format.pooled else decode(), number)
+                    yield _Job(decode() if isinstance(task, Light) else self._crew.submit(decode), number)
             except Exception as error:
                 self._crew.check()
                 yield _Job([_Decoded(error, [(number, 0)])], number)
@@ -205,8 +207,7 @@ class Cursor:
 
     def _sources(self) -> Iterator[_Opened]:
         """Opens the spans' files. Those read through the cache are opened early, to be fetched meanwhile."""
-        reading = self._reading
-        most_bytes = reading.storage.config.fetch.readahead // (2 * self._among)
+        most_bytes = self._ration_bytes // 2
         most_files = max(1, _FILES_AHEAD // self._among)
         ahead: deque[_Opened] = deque()
         ahead_bytes = 0
@@ -239,11 +240,14 @@ class Cursor:
         if isinstance(source, CachedSource):
             source.stream()
             # Warming fetches up to the end of the file, which is not all ours if the span stops short.
-            if warm and span.to_end:
-                with suppress(OSError):
+            with suppress(OSError):
+                if warm and span.to_end:
                     reading.format.warm(source, start=start, index=index)
-            elif early and start == 0 and span.to_end:
-                source.prefetch(0, source.block_size)
+                elif self._among > 1 and not early:
+                    first = RationedSource(source, min(self._ration_bytes, span.size_bytes))
+                    reading.format.warm(first, start=start, index=index)
+                elif early and start == 0 and span.to_end:
+                    source.prefetch(0, source.block_size)
         return source, index
 
     def _first_row(self, number: int) -> int:
@@ -254,6 +258,8 @@ class Cursor:
         # Reading on to the end also checks what follows the last sample, such as gzip's checksum.
         stop = None if span.to_end else span.stop
         start = self._first_row(number)
+        if self._among > 1 and isinstance(source, CachedSource):
+            source = RationedSource(source, self._ration_bytes)
         return reading.format.read(
             source, start=start, stop=stop, index=index, skip_errors=reading.skip_errors
         )
@@ -307,8 +313,9 @@ class Cursor:
         return decoded
 
     def _decoded(self, batch: pa.RecordBatch, runs: list[tuple[int, int]]) -> _Decoded:
-        kind = TextBlock if self._reading.late_text else Block
-        block = kind.from_arrow(batch, sparse=self._reading.format.sparse)
+        reading = self._reading
+        kind = TextBlock if reading.late_text else Block
+        block = kind.from_arrow(batch, sparse=reading.format.sparse, held=reading.shuffled)
         return _Decoded(block, runs, row_bytes(batch) if self._weigh else None)
 
     def _collect(self, job: _Job) -> Iterator[Part]:

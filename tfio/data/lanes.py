@@ -85,7 +85,7 @@ class Lane:
             return None
         _keep_freed_memory()
         with Crew(threads, helped=True) as crew:
-            chunks = crew.ahead(self._chunks(reading, crew), 1 if self.streams[0].window else 3)
+            chunks = crew.ahead(self._chunks(reading, crew), 1 if self.streams[0].window else 6)
 
             def following() -> Chunk | None:
                 began = perf_counter()

@@ -136,7 +136,7 @@ class DatasetPass(Pass):
     ) -> None:
         self.epoch = epoch
         plain_batches = options.batch_size and not (options.shuffle or options.partitions or stages)
-        self.reading = reading = replace(reading, late_text=bool(plain_batches))
+        self.reading = reading = replace(reading, late_text=bool(plain_batches), shuffled=options.shuffle)
         self.entries = files.entries
         self.skips = skips
         self._options = options

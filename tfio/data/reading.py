@@ -48,6 +48,8 @@ class Reading:
     """Damage is fetched again even if this host has done so before."""
     late_text: bool = False
     """Blocks will only be cut into batches, in order."""
+    shuffled: bool = False
+    """Blocks will wait in a shuffle's window."""
     damaged: dict[str, str] = field(default_factory=dict)
     """By URL, why a file was counted as empty. No pass opens such a file, so none would report it."""
     received: dict[Entry, ShardIndex] = field(default_factory=dict)

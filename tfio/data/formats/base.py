@@ -39,6 +39,16 @@ Task = Callable[[], list[Piece]]
 """Decodes a few MiB of a file. Tasks run on any thread, in any order, while the source is still open."""
 
 
+@dataclass(frozen=True)
+class Light:
+    """A task that gains nothing from another thread. It runs at once, while its bytes are in the cache."""
+
+    run: Task
+
+    def __call__(self) -> list[Piece]:
+        return self.run()
+
+
 class Format(ABC):
     """Picklable, and safe across threads.
 
@@ -47,8 +57,6 @@ class Format(ABC):
     """
 
     name: str
-    pooled: bool = True
-    """Whether its tasks gain from other threads; false if they hold the GIL throughout."""
     refetches: bool = False
     """Whether it has fetched the file a second time before it reports damage."""
     fixed_index: ShardIndex | None = None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfio.data.formats.arrays import Positions
-from tfio.data.formats.base import Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.base import Light, Piece, ShardIndex, Skipped, Task
 from tfio.data.formats.columns import TASK_BYTES, Columnar
 from tfio.data.formats.stream import AHEAD_BYTES, Bytes, Compression, allocate, open_stream, sniff
 from tfio.errors import DataLossError
@@ -50,9 +50,7 @@ class Window:
         """Moves to a new buffer, so tasks may keep the old one. It grows at most a step past the limit."""
         kept = self.data[used_bytes:]
         self.offset += used_bytes
-        size = len(kept) + max(self._step_bytes, len(kept))
-        if 2 * size > limit_bytes:
-            size = max(limit_bytes, len(kept)) + self._step_bytes
+        size = len(kept) + max(self._step_bytes, min(len(kept), limit_bytes - len(kept)))
         if not self.compression:
             size = min(size, self._end - self.offset)
         data = allocate(size)
@@ -75,6 +73,9 @@ class Chunk(ABC):
 
 class Framed(Columnar):
     step_bytes = TASK_BYTES
+    """An index has a start in each window, and shuffles cut files at starts: stored states depend on this."""
+    light = False
+    """Whether decoding holds the GIL throughout."""
 
     @abstractmethod
     def chunks(self, source: Source, window: Window, row: int) -> Iterator[Chunk]:
@@ -97,7 +98,8 @@ class Framed(Columnar):
                 count = len(chunk.offsets)
                 first, last = max(start - row, 0), count if stop is None else min(stop - row, count)
                 if first < last:
-                    yield functools.partial(chunk.decode, first, last, skip_errors)
+                    task = functools.partial(chunk.decode, first, last, skip_errors)
+                    yield Light(task) if self.light else task
                 row += count
                 if stop is not None and row >= stop:
                     return

@@ -34,7 +34,7 @@ class Tar(Framed):
     """Gives `__key__` and one `bytes` value per extension, in lower case; null where a sample lacks one."""
 
     name = "tar"
-    pooled = False
+    light = True
     step_bytes = 2 << 20  # Members are copied out while they are still in the core's cache.
 
     def find_schema(self, source: Source) -> pa.Schema | None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
-from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.base import Format, Light, Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.sources import MeteredSource, UnhurriedSource
 from tfio.fs.source import Source
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 
 class _Wrapper(Format):
@@ -20,7 +18,6 @@ class _Wrapper(Format):
         self.format = format
         self.name = format.name
         self.fixed_index = format.fixed_index
-        self.pooled = format.pooled
         self.refetches = format.refetches
 
     @property
@@ -55,7 +52,11 @@ class Picked(_Wrapper):
         self.names = names
 
     def read(self, source: Source, **span: Any) -> Iterator[Task]:
-        return (functools.partial(self._pick, task) for task in self.format.read(source, **span))
+        return map(self._picking, self.format.read(source, **span))
+
+    def _picking(self, task: Task) -> Task:
+        picking = functools.partial(self._pick, task)
+        return Light(picking) if isinstance(task, Light) else picking
 
     def _pick(self, task: Task) -> list[Piece]:
         return [
@@ -74,54 +75,17 @@ class Metered(_Wrapper):
         self._report = report
 
     def read(self, source: Source, **span: Any) -> Iterator[Task]:
-        return self.format.read(_MeteredSource(source, self._report), **span)
+        return self.format.read(MeteredSource(source, self._report), **span)
 
     def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
-        return self.format.read_together([_MeteredSource(source, self._report) for source in sources])
+        return self.format.read_together([MeteredSource(source, self._report) for source in sources])
 
     def scan_index(self, source: Source) -> ShardIndex:
-        return self.format.scan_index(_MeteredSource(source, self._report))
+        return self.format.scan_index(MeteredSource(source, self._report))
 
 
 class Unhurried(_Wrapper):
     """Fetches nothing ahead, for a look at a file's first samples."""
 
     def read(self, source: Source, **span: Any) -> Iterator[Task]:
-        return self.format.read(_UnhurriedSource(source), **span)
-
-
-class _UnhurriedSource(Source):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source.entry)
-        self._source = source
-
-    def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
-        return self._source.readinto(offset, buffer)
-
-    def discard(self) -> bool:
-        return self._source.discard()
-
-
-class _MeteredSource(Source):
-    def __init__(self, source: Source, report: Callable[[int], None]) -> None:
-        super().__init__(source.entry)
-        self.block_size = source.block_size
-        self._source = source
-        self._report = report
-
-    def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
-        found = self._source.readinto(offset, buffer)
-        self._report(found)
-        return found
-
-    def prefetch(self, offset: int, size_bytes: int) -> int:
-        return self._source.prefetch(offset, size_bytes)
-
-    def cancel(self, offset: int = 0, size_bytes: int | None = None) -> None:
-        self._source.cancel(offset, size_bytes)
-
-    def stream(self, streaming: bool = True) -> None:
-        self._source.stream(streaming)
-
-    def discard(self) -> bool:
-        return self._source.discard()
+        return self.format.read(UnhurriedSource(source), **span)

@@ -34,6 +34,9 @@ from tfio.fs.source import Source
 
 CHUNK_BYTES = 8 << 20  # Large enough to hide the Python around each, small enough for the CPU's cache.
 CHUNK_RECORDS = 1 << 16
+# Large records are mostly bytes to be checked and copied, which is quickest while the core's cache has them.
+_LARGE_RECORD_BYTES = 32 << 10
+_LARGE_RECORDS_CHUNK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class Chunk:
     @property
     def framed(self) -> memoryview:
         return self.data[self.bounds[0] : self.bounds[-1]].data
+
+    @property
+    def has_large_records(self) -> bool:
+        return bool(self.bounds[-1] - self.bounds[0] >= _LARGE_RECORD_BYTES * len(self))
 
     def part(self, start: int, stop: int) -> Chunk:
         return Chunk(self.data, self.bounds[start : stop + 1], self.row + start, self.base, self.origin)
@@ -206,11 +213,14 @@ def _scan(
     end = source.size if end is None else min(end, source.size)
     rest = np.empty(0, np.uint8)  # What has been read of the record at `offset`.
     needed = FRAME_BYTES  # The size of that record, as far as is known.
+    short_step_bytes = step_bytes = min(chunk_bytes, _LARGE_RECORDS_CHUNK_BYTES)
     while compression or offset + len(rest) < end:
         if compression:  # Nothing vouches for a length here, so buffers grow only as bytes arrive.
             size = min(max(chunk_bytes, needed), 8 * source.size + 2 * stream.position + 4096)
         else:
-            size = min(max(chunk_bytes, needed), end - offset)
+            # Whole blocks are checked quickest, and go straight into the buffer.
+            size = max(step_bytes, needed)
+            size = min(size + -(offset + size) % min(step_bytes, source.block_size), end - offset)
         data = allocate(size + SLACK_BYTES)
         data[: len(rest)] = rest
         try:
@@ -225,7 +235,9 @@ def _scan(
             bounds = np.empty(min((filled - at) // FRAME_BYTES + 1, chunk_records) + 1, np.int64)
             count, outcome = frame(data, at, filled, bounds)
             if count:
-                yield Chunk(data, bounds[: count + 1], row, offset, origin)
+                chunk = Chunk(data, bounds[: count + 1], row, offset, origin)
+                step_bytes = short_step_bytes if chunk.has_large_records else chunk_bytes
+                yield chunk
             row, at = row + count, int(bounds[count])
             if outcome == BAD_LENGTH:
                 yield _Damage(row, offset + at, origin, _bad_length(data, at, row))

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfio.data.features import Features, FixedLen, VarLen
-from tfio.data.formats.base import Format, Piece, ShardIndex, Skipped, Task
+from tfio.data.formats.base import Format, Light, Piece, ShardIndex, Skipped, Task
 from tfio.errors import DataLossError
 from tfio.fs.source import Source
 
@@ -104,7 +104,8 @@ class TFRecord(Format):
             if isinstance(found, Skipped):
                 yield functools.partial(list, [found])
             else:
-                yield functools.partial(self._parse, found, skip_errors)
+                task = functools.partial(self._parse, found, skip_errors)
+                yield Light(task) if found.has_large_records else task
 
     def read_together(self, sources: Sequence[Source]) -> tuple[pa.RecordBatch, list[int]] | None:
         with contextlib.suppress(DataLossError):  # Reading them one by one will say which file it is.

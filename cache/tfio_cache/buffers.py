@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import weakref
 from collections import deque
@@ -46,6 +47,15 @@ def copy(target: memoryview, source: memoryview) -> None:
     else:
         to, start = ctypes.c_char.from_buffer(target), ctypes.c_char.from_buffer(source)
         ctypes.memmove(ctypes.addressof(to), ctypes.addressof(start), min(len(target), len(source)))
+
+
+def read_bytes(readinto: Callable[[int, memoryview], int], offset: int, size_bytes: int) -> bytes:
+    # BytesIO hands over its buffer, where bytes(bytearray) would copy it.
+    result = io.BytesIO(bytes(max(0, size_bytes)))
+    with result.getbuffer() as view:
+        found = readinto(offset, view)
+    result.truncate(found)
+    return result.getvalue()
 
 
 def release_idle() -> None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import io
+import sys
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from tfio_cache.blockfile import BlockFile
-from tfio_cache.buffers import copy
+from tfio_cache.buffers import copy, read_bytes
 from tfio_cache.crew import CREW
 from tfio_cache.disk import DiskTier
 from tfio_cache.holdings import DESCRIPTORS
 from tfio_cache.keys import MIB, Version, block_name
 from tfio_cache.loader import Loader
 from tfio_cache.memory import MemoryBlock, MemoryTier
+from tfio_cache.process import refuse_at_teardown
 from tfio_cache.scheduler import Flight, Request
 
 if TYPE_CHECKING:
@@ -83,12 +84,7 @@ class CachedFile:
         self._flights = {}
 
     def read(self, offset: int, size_bytes: int) -> bytes:
-        size_bytes = max(0, min(size_bytes, self.size - offset))
-        # BytesIO hands over its buffer, where bytes(bytearray) would copy it.
-        result = io.BytesIO(bytes(size_bytes))
-        with result.getbuffer() as view:
-            self.readinto(offset, view)
-        return result.getvalue()
+        return read_bytes(self.readinto, offset, min(size_bytes, self.size - offset))
 
     def readinto(self, offset: int, buffer: WriteableBuffer) -> int:
         """Fills `buffer`, fetching what is missing in parallel. After an error its content is undefined."""
@@ -135,7 +131,7 @@ class CachedFile:
 
     def close(self, *, wait: bool = True) -> None:
         """Cancels read-ahead. With `wait`, what has been read is on disk by the time this returns."""
-        if self.closed:
+        if self.closed or sys.is_finalizing():  # A frozen thread may hold a lock.
             return
         self.closed = True
         self.cancel()
@@ -272,6 +268,7 @@ class CachedFile:
         if flight is None:
             return None, False
         if flight.landed.locked():
+            refuse_at_teardown(self.version.filename)
             cache.scheduler.submit(flight.request, urgent=True)
             with flight.landed:
                 pass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import os
 import sys
 import threading
@@ -28,6 +29,8 @@ _hooked_pid = 0
 
 def start_thread(target: Callable[[], None], name: str) -> bool:
     """False if no thread can be started. After Ctrl-C it may run or not, so threads count themselves."""
+    if sys.is_finalizing():  # Python 3.11 would wait for ever for it to run.
+        return False
     handling = sys.exception()
     try:
         threading.Thread(target=target, name=name, daemon=True).start()
@@ -37,6 +40,12 @@ def start_thread(target: Callable[[], None], name: str) -> bool:
             raise error.__context__ from None
         return False
     return True
+
+
+def refuse_at_teardown(name: str) -> None:
+    """After the exit hooks all other threads are frozen, so whatever needs one would wait for ever."""
+    if sys.is_finalizing():
+        raise OSError(errno.ECANCELED, "Too late for a request: the interpreter is shutting down", name)
 
 
 def reset_after_fork(owner: ForkAware) -> None:

@@ -259,6 +259,27 @@ def test_the_interpreter_exits_with_readahead_stalled(store, ending):
     assert done.stderr.splitlines()[-1:] == (["KeyboardInterrupt"] if ending else [])
 
 
+def test_a_finalizer_that_runs_at_teardown_gets_cached_bytes_or_an_error(store):
+    store.put("b/k", bytes(20 * MIB))
+    program = """
+import tfio
+class Late:
+    def __del__(self):
+        file, fs = self.file, self.fs
+        for act in (file.tell, lambda: file.read(1), lambda: file.read(), lambda: fs.cat(["b/k", "b/j"])):
+            try:
+                print(act())
+            except OSError as error:
+                print(error.strerror)
+        file.close()
+late = Late()
+late.fs, late.file = tfio.filesystem("s3"), tfio.open("s3://b/k")
+late.fs.cat(["b/k", "b/k"], start=0, end=1)"""
+    done = subprocess.run([sys.executable, "-c", program], timeout=30, capture_output=True, text=True)
+    too_late = "Too late for a request: the interpreter is shutting down"
+    assert (done.stdout.splitlines(), done.stderr) == (["0", r"b'\x00'", too_late, too_late], "")
+
+
 def test_a_thousand_open_files_stay_within_the_descriptor_and_thread_budgets(store, monkeypatch):
     monkeypatch.setattr(DESCRIPTORS, "limit", 50)
     config = tfio.Config(cache={"memory_size": 0}, fetch={"connections": 4})

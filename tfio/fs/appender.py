@@ -6,7 +6,6 @@ import errno
 import io
 import mmap
 import os
-import sys
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from tfio.fs.entry import Entry, redact
 from tfio.fs.urls import UrlLike, parent
 from tfio.fs.writer import BUFFER_BYTES, bytes_of
 from tfio.fs.writing import pour, sink_for
-from tfio_cache.process import finish_at_exit
+from tfio_cache.process import finish_at_exit, refuse_at_teardown
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -85,8 +84,7 @@ class _RawAppender(io.RawIOBase):
         with self._lock:
             if os.getpid() != self._pid or not (self._tail.tell() or self._missing):
                 return
-            if sys.is_finalizing():  # A request would hang: the client's thread has been stopped.
-                raise OSError(errno.ECANCELED, "Not flushed before the process ended", self.name)
+            refuse_at_teardown(self.name)
             # Not closed by hand: a client may still hold a view of it.
             mapped = self._tail.tell() and mmap.mmap(self._tail.fileno(), 0, access=mmap.ACCESS_READ)
             for races_left in reversed(range(_RACES)):

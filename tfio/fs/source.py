@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from tfio.fs.entry import Entry
 from tfio_cache import CachedFile
+from tfio_cache.buffers import read_bytes
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -33,12 +34,7 @@ class Source(ABC):
 
     def read(self, offset: int, size_bytes: int) -> bytes:
         """Allocates no more than the file holds."""
-        # BytesIO hands over its buffer, where bytes(bytearray) would copy it.
-        result = io.BytesIO(bytes(max(0, min(size_bytes, self.size - offset))))
-        with result.getbuffer() as view:
-            found = self.readinto(offset, view)
-        result.truncate(found)
-        return result.getvalue()
+        return read_bytes(self.readinto, offset, min(size_bytes, self.size - offset))
 
     def prefetch(self, offset: int, size_bytes: int) -> int:
         """Starts fetching a range, as far as the budget allows; returns the offset reached. Never waits."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tfio_cache.process import reset_after_fork
+from tfio_cache.process import reset_after_fork, start_thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,15 +39,10 @@ class Workers:
         """Runs the job in the caller if that is one of these threads, which must not wait for each other."""
         future: Future[R] = Future()
         with self._lock:
-            inline = getattr(_here, "workers", None) is self
+            inline = getattr(_here, "workers", None) is self or sys.is_finalizing()
             if not inline and self._threads <= self._unfinished and self._threads < most_threads:
-                try:
-                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                    self._threads += 1
-                except RuntimeError as error:
-                    if isinstance(error.__context__, KeyboardInterrupt):  # It broke a lock within `start`.
-                        raise error.__context__ from None
-                    inline = True  # The interpreter is exiting.
+                inline = not start_thread(self._work, self._name)
+                self._threads += not inline
             if not inline:
                 self._unfinished += 1
                 self._jobs.put((future, job))

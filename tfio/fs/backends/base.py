@@ -17,7 +17,7 @@ from tfio.fs.entry import Entry
 from tfio.fs.retry import TransientError, retrying
 from tfio.fs.workers import LastingExecutor
 from tfio_cache import Sink
-from tfio_cache.process import reset_after_fork
+from tfio_cache.process import refuse_at_teardown, reset_after_fork
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -52,6 +52,8 @@ class Backend(ABC):
     @property
     def fs(self) -> AbstractFileSystem:
         """This process's fsspec file system for the store. It keeps no listings."""
+        if self.cached_by_default:
+            refuse_at_teardown(f"{self.protocol}://")
         pid = os.getpid()
         if pid not in self._clients:
             with self._connecting:

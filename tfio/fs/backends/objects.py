@@ -12,7 +12,7 @@ from typing import Any
 from tfio.fs.backends.base import Backend
 from tfio.fs.backends.upload import Upload, os_error
 from tfio.fs.entry import Entry
-from tfio.fs.retry import TransientError, retrying
+from tfio.fs.retry import retrying
 from tfio.fs.workers import PARTS
 from tfio_cache import Sink
 
@@ -112,15 +112,7 @@ class ObjectStore(Backend):
         part = memoryview(bytearray(end - start))
         old_bytes = max(0, min(end, entry.size) - start)
         part[old_bytes:] = tail[max(0, start - entry.size) : max(0, end - entry.size)]
-        pieces = Sink([part[:old_bytes]])
-
-        def read_rest() -> None:
-            if missing := old_bytes - pieces.received_bytes:
-                self.read(entry, start + pieces.received_bytes, missing, pieces)
-            if pieces.received_bytes < old_bytes:
-                raise TransientError(f"{entry.label}: the reply broke off")
-
-        retrying(read_rest)
+        self.fetch(entry, start, old_bytes, Sink([part[:old_bytes]]))
         return part
 
     def remove_many(self, urls: Sequence[str]) -> None:

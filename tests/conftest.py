@@ -66,6 +66,10 @@ def store(_store, monkeypatch):
         _store.let_go(_store.objects.popitem()[1])
     yield _store
     _store.fault = None
+    for backend in _backends_by_endpoint[_store.endpoint].values():
+        if backend.protocol == "s3" and os.getpid() in backend._clients:
+            backend.direct_s3._resting_until.clear()  # A refusal must not reroute the next test.
+            backend.direct_uploads = True
 
 
 @pytest.fixture(scope="session")

@@ -133,7 +133,7 @@ class BlockCache:
 
     def stamp(self, filename: str) -> bytes:
         """A value that changes whenever any process removes this file or flushes."""
-        return self._stamp(filename, self.disk and self.disk.stamp(filename))
+        return self._stamp(filename, self.disk.stamp(filename) if self.disk else None)
 
     def _stamp(self, filename: str, shared: bytes | None) -> bytes:
         return (shared or b"") + self._local_stamps[hash(filename) % _LOCAL_STAMPS]

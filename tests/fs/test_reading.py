@@ -308,8 +308,7 @@ def test_the_far_end_of_a_50_gib_object_costs_one_block(store, tmp_path):
 
 @pytest.mark.parametrize("troubles", [[503], ["reset"], [503, 503]])
 def test_a_direct_request_that_s3fs_repeats_counts_as_a_retry(store, troubles):
-    store.buckets.add("direct")  # Another test has had "b" left to s3fs.
-    with tfio.open(store.put("direct/k", b"data")) as file:
+    with tfio.open(store.put("b/k", b"data")) as file:
         before = tfio.get_cache().stats()
         fail_gets(store, *troubles)
         assert file.read() == b"data"

@@ -20,7 +20,7 @@ bench: .venv/has-bench
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m bench --publish'
 
 stress: .venv/has-test
-	$(BIN)/python -m tests.stress.run --seconds 600 --seed $${SEED:-2}
+	$(BIN)/python -m tests.stress.run --seconds 600 --seed $${SEED:-2} --tls
 	$(BIN)/python -m tests.checkpoint.fuzzing $${SEED:-2} 2000
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.tfrecord.fuzz 1500 $${SEED:-2}
 

@@ -1,6 +1,6 @@
 """Eight processes read through one small cache while everything around them goes wrong.
 
-    python -m tests.stress.run [--seconds N] [--seed N]
+    python -m tests.stress.run [--seconds N] [--seed N] [--tls]
 
 The cache is on a small tmpfs, in a mount namespace of the run's own. The seed fixes each actor's choices,
 though not how the actors interleave.
@@ -22,7 +22,7 @@ from collections import Counter
 from pathlib import Path
 
 from bench.harness import QUIET_CLOUD
-from bench.store import Store
+from bench.store import Store, self_signed
 from tests.stress import worker
 
 PROCESSES = 8
@@ -196,8 +196,11 @@ class Run:
         )
 
 
-def stress(folder, seconds, seed):
-    with Store(latency_seconds=0.001, bytes_per_second=None) as store:
+def stress(folder, seconds, seed, tls):
+    context = None
+    if tls:
+        context, os.environ["AWS_CA_BUNDLE"] = self_signed(folder)
+    with Store(latency_seconds=0.001, bytes_per_second=None, tls=context) as store:
         run = Run(folder, store, seed)
         try:
             run.go_on(0.8 * seconds, damaging=True)
@@ -223,6 +226,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--tls", action="store_true")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.folder is None:
@@ -231,7 +235,7 @@ def main():
             sys.exit(subprocess.run([*UNSHARE, *again]).returncode)
     (arguments.folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", arguments.folder / "disk"], check=True)
-    print(json.dumps(stress(arguments.folder, arguments.seconds, arguments.seed)))
+    print(json.dumps(stress(arguments.folder, arguments.seconds, arguments.seed, arguments.tls)))
 
 
 if __name__ == "__main__":

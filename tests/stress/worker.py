@@ -14,6 +14,8 @@ import traceback
 from pathlib import Path
 
 import tfio
+import tfio_cache.buffers
+import tfio_cache.file
 
 OBJECTS = 12
 OBJECT_BYTES = 1_500_000
@@ -100,6 +102,8 @@ def work(rng, board, beats, number):
 
 def main(folder, seed):
     logging.getLogger("tfio").setLevel(logging.ERROR)
+    # So that these small blocks get pooled memory and shared copying, as those of the default size do.
+    tfio_cache.buffers._LEAST_MAPPED_BYTES, tfio_cache.file._SHARED_COPY_BYTES = 16 << 10, 200_000
     board, beats = open_board(folder), [time.monotonic()] * THREADS
     threads = [
         threading.Thread(target=work, args=(random.Random(f"{seed} {number}"), board, beats, number))

@@ -49,17 +49,14 @@ def nothing_grows(connections=0):
     assert after["bytes"] <= before["bytes"]
 
 
-@pytest.mark.parametrize(
-    ("place", "shuffle"), [("local", True), ("cached", False), ("beyond the cache", True)]
-)
+@pytest.mark.parametrize(("place", "shuffle"), [("local", False), ("store", True)])
 def test_nothing_grows_over_1000_epochs_with_abandoned_iterators(
     store, tmp_path, monkeypatch, place, shuffle
 ):
     monkeypatch.setattr(cursor, "_SMALL_BYTES", 0)  # So that the decoding threads take part.
     folder = shards.write(tmp_path, [8, 8], "tfrecord", padding=1000)
     config = {"cache": {"block_size": "4KiB", "memory_size": 0}, "fetch": {"connections": 2}}
-    if place == "beyond the cache":
-        config["cache"]["disk_size"] = "16KiB"
+    config["cache"]["disk_size"] = "20KiB"  # Most of the data, so that there are hits, misses and evictions.
     url = folder if place == "local" else shards.upload(store, folder)
     options = {"batch_size": 4, "shuffle": shuffle, "shuffle_buffer": 100, "config": config}
     data = tfio.Dataset(url, features=shards.FEATURES, **options)
@@ -74,7 +71,8 @@ def test_nothing_grows_over_1000_epochs_with_abandoned_iterators(
     store.counts.clear()
     with nothing_grows(connections=0 if place == "local" else 2):
         epochs(1000)
-    assert (store.counts["GET"] > 500) == (place == "beyond the cache")
+    stats = tfio.get_cache(config).stats()
+    assert (store.counts["GET"] > 100 and stats.disk_hits > 100) == (place == "store")
     assert tfio.get_cache(config).scheduler.used_bytes == 0
 
 

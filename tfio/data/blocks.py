@@ -80,15 +80,13 @@ class Block:
         return batch
 
     def sample(self, row: int) -> Sample:
-        sample = {
-            name: column[row]
-            if type(column) is np.ndarray and column.ndim == 1
-            else columns.as_sample(column, row)
-            for name, column in self.columns.items()
-        }
-        for name in self.buffered:
-            sample[name] = _as_bytes(sample[name])
-        return {name: value for name, value in sample.items() if value is not None} if self.sparse else sample
+        sample = {}
+        for name, column in self.columns.items():
+            flat = type(column) is np.ndarray and column.ndim == 1
+            value = column[row] if flat else columns.as_sample(column, row)  # type: ignore[index]
+            if value is not None or not self.sparse:
+                sample[name] = value.to_pybytes() if type(value) is pa.Buffer else value
+        return sample
 
     def _like(self, data: dict[str, Column], ids: Numbers) -> Block:
         return Block(data, ids, sparse=self.sparse, has_holes=self.has_holes, buffered=self.buffered)

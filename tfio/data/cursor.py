@@ -137,7 +137,7 @@ class Cursor:
                     queue.append(job)
                     # The newest job waits until it is known whether it is its span's last, so that a
                     # position never points into a file that is finished.
-                    while queue and (len(queue) >= depth or (queue[0].last and _is_done(queue[0]))):
+                    while queue and (len(queue) >= depth or _is_due(queue)):
                         yield from self._collect(queue.popleft())
             while queue:
                 yield from self._collect(queue.popleft())
@@ -401,5 +401,8 @@ class Cursor:
         return Part(block, marks, np.zeros(rows, np.int64), Skipped(count or None, skipped.error))
 
 
-def _is_done(job: _Job) -> bool:
-    return not isinstance(job.result, Future) or job.result.done()
+def _is_due(queue: deque[_Job]) -> bool:
+    job = queue[0]
+    if isinstance(job.result, Future):
+        return job.last and job.result.done()
+    return job.last or len(queue) > 1

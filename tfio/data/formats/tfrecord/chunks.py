@@ -36,7 +36,7 @@ CHUNK_BYTES = 8 << 20  # Large enough to hide the Python around each, small enou
 CHUNK_RECORDS = 1 << 16
 # Large records are mostly bytes to be checked and copied, which is quickest while the core's cache has them.
 _LARGE_RECORD_BYTES = 32 << 10
-_LARGE_RECORDS_CHUNK_BYTES = 4 << 20
+_LARGE_RECORDS_CHUNK_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)

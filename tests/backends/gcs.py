@@ -30,6 +30,7 @@ class Gcs(Mock):
         self.history = {}
         self.sessions = {}
         self.versioned = False
+        self.chunk_bytes = 256 << 10
         self.options = {"endpoint_url": self.url, "token": TOKEN}
         self._numbers = map(str, itertools.count(1000))
 
@@ -98,11 +99,11 @@ class Gcs(Mock):
                 r"bytes (?:(\d+)-\d+|\*)/(.+)", request.headers["Content-Range"]
             ).groups()
             have = len(session["data"])
-            if int(first or have) > have or (total == "*" and len(request.body) % (256 << 10)):
+            if int(first or have) > have or (total == "*" and len(request.body) % self.chunk_bytes):
                 return Response(400)
             # As the real store may, it takes only some of a chunk.
             session["data"] += request.body[have - int(first or have) :][
-                : 256 << 10 if total == "*" else None
+                : self.chunk_bytes if total == "*" else None
             ]
             if total != str(len(session["data"])):
                 return Response(308, headers={"Range": f"bytes=0-{len(session['data']) - 1}"})

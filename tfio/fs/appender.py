@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import errno
+import functools
 import io
 import mmap
 import os
 import tempfile
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from tfio.errors import FileChangedError
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import Entry, redact
+from tfio.fs.source import Source
 from tfio.fs.urls import UrlLike, parent
 from tfio.fs.writer import BUFFER_BYTES, bytes_of
-from tfio.fs.writing import pour, sink_for
+from tfio.fs.writing import CHUNK_BYTES, pour, sink_for
 from tfio_cache.process import finish_at_exit, refuse_at_teardown
 
 if TYPE_CHECKING:
@@ -25,6 +30,39 @@ if TYPE_CHECKING:
     from tfio.fs.storage import Storage
 
 _RACES = 20  # How often in a row another appender may get in first.
+
+
+def _chunks(source: Source, start: int, end: int) -> Iterator[bytes]:
+    return (source.read(at, min(CHUNK_BYTES, end - at)) for at in range(start, end, CHUNK_BYTES))
+
+
+class _Delivered:
+    """What has been read of a file that keeps getting new versions. Each of those must hold it all."""
+
+    def __init__(self) -> None:
+        self.version: Entry | None = None  # Holds all the runs.
+        self._runs: dict[int, tuple[int, xxhash.xxh3_128]] = {}  # The start and the hash, by the end.
+
+    def is_of(self, entry: Entry) -> bool:
+        return entry.signature is not None and entry == self.version
+
+    def add(self, offset: int, data: memoryview) -> None:
+        start, total = self._runs.pop(offset, (offset, xxhash.xxh3_128()))
+        total.update(data)
+        end = offset + len(data)
+        if end not in self._runs or start < self._runs[end][0]:
+            self._runs[end] = start, total
+
+    def move_to(self, source: Source) -> bool:
+        """False, unless that version holds what has been read."""
+        for end, (start, total) in () if self.is_of(source.entry) else self._runs.items():
+            found = xxhash.xxh3_128()
+            for chunk in _chunks(source, start, end):
+                found.update(chunk)
+            if found.digest() != total.digest():
+                return False
+        self.version = source.entry
+        return True
 
 
 class _RawAppender(io.RawIOBase):
@@ -36,6 +74,9 @@ class _RawAppender(io.RawIOBase):
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._tail = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        # Under _lock. The offset and size of each try that failed, but may have reached the store.
+        self._unconfirmed: set[tuple[int, int]] = set()
+        self._delivered = _Delivered()
         old = self._current()
         self._missing = old is None
         self._size = self._position = old.size if old else 0
@@ -66,11 +107,18 @@ class _RawAppender(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: WriteableBuffer) -> int:
-        self.publish()
-        with self._storage.source(self._url) as source:
-            found = source.readinto(self._position, buffer)
-        self._position += found
-        return found
+        out = bytes_of(buffer)
+        with self._lock:
+            self.publish()
+            for _ in range(_RACES):
+                with suppress(FileChangedError), self._storage.source(self._url, fresh=True) as source:
+                    if not self._delivered.move_to(source):
+                        break
+                    if found := source.readinto(self._position, out):
+                        self._delivered.add(self._position, out[:found])
+                    self._position += found
+                    return found
+        raise FileChangedError(f"{self.name}: it was replaced after some of it had been read; open it again")
 
     def write(self, data: ReadableBuffer) -> int:
         if os.getpid() != self._pid:
@@ -85,26 +133,66 @@ class _RawAppender(io.RawIOBase):
             if os.getpid() != self._pid or not (self._tail.tell() or self._missing):
                 return
             refuse_at_teardown(self.name)
-            # Not closed by hand: a client may still hold a view of it.
-            mapped = self._tail.tell() and mmap.mmap(self._tail.fileno(), 0, access=mmap.ACCESS_READ)
             for races_left in reversed(range(_RACES)):
                 try:
-                    self._extend(memoryview(mapped or b""))
-                    break
+                    return self._try_to_publish()
                 except (FileChangedError, FileExistsError):
                     if not races_left:
                         raise
-            self._tail.close()
-            self._tail = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._missing = False
 
-    def _extend(self, tail: memoryview) -> None:
-        storage, old = self._storage, self._current()
+    def _try_to_publish(self) -> None:
+        old = self._current()
+        if old and (
+            arrived := [size for at, size in sorted(self._unconfirmed) if self._holds(old, at, size)]
+        ):
+            self._drop(max(arrived))
+        tail = self._pending()
+        attempt = (old.size if old else 0, len(tail))
+        if tail or old is None:
+            repeated = attempt in self._unconfirmed
+            self._unconfirmed.add(attempt)  # Beforehand, as Ctrl-C may come at any moment.
+            try:
+                self._extend(old, tail)
+            except (FileChangedError, FileExistsError):
+                if not repeated:
+                    self._unconfirmed.discard(attempt)
+                raise
+        if old and self._delivered.is_of(old):
+            with suppress(OSError):  # This spares the next read from checking all the earlier ones.
+                if (new := self._current()) and new.size == sum(attempt) and self._holds(new, *attempt):
+                    self._delivered.version = new
+        self._drop(len(tail))
+
+    def _pending(self) -> memoryview:
+        # Not closed by hand: a client may still hold a view of it.
+        mapped = self._tail.tell() and mmap.mmap(self._tail.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(mapped or b"")
+
+    def _holds(self, entry: Entry, offset: int, size_bytes: int) -> bool:
+        """Whether that version has the first pending bytes at this offset."""
+        if entry.size < offset + size_bytes:
+            return False
+        with self._storage.source(entry) as source:
+            chunks = enumerate(_chunks(source, offset, offset + size_bytes))
+            return all(
+                chunk == os.pread(self._tail.fileno(), len(chunk), n * CHUNK_BYTES) for n, chunk in chunks
+            )
+
+    def _drop(self, size_bytes: int) -> None:
+        """Forgets the first pending bytes, which the store now has."""
+        rest, tail = self._pending()[size_bytes:], tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        while rest:
+            rest = rest[tail.write(rest) :]
+        published, self._tail, self._unconfirmed, self._missing = self._tail, tail, set(), False
+        published.close()
+
+    def _extend(self, old: Entry | None, tail: memoryview) -> None:
+        storage = self._storage
         if old is None:
             return storage.write_bytes(self._url, tail, exclusive=True)
         with ExitStack() as stack:
             stack.callback(storage.forget, self._url)
-            if not tail or storage.resolve(self._url)[0].append(old, tail):
+            if storage.resolve(self._url)[0].append(old, tail):
                 return
             sink, _ = sink_for(storage, self._url, False)
             try:
@@ -118,6 +206,18 @@ class _RawAppender(io.RawIOBase):
     def close(self) -> None:
         self._tail.close()
         super().close()
+
+
+class _CachedLocalFile(io.FileIO):
+    """Each write changes the file at once, so what the cache knows of it has to go."""
+
+    forget: Callable[[], None]
+
+    def write(self, data: ReadableBuffer) -> int:
+        try:
+            return super().write(data)
+        finally:
+            self.forget()
 
 
 class _Appending:
@@ -146,7 +246,9 @@ class Appender(_Appending, io.BufferedWriter):
 
 
 class ReadingAppender(_Appending, io.BufferedRandom):
-    pass
+    def write(self, data: ReadableBuffer) -> int:
+        self.seek(0, os.SEEK_END)  # Or io would lay the bytes over those that it has buffered for reading.
+        return super().write(data)
 
 
 def open_appender(storage: Storage, url: UrlLike, *, readable: bool = False) -> Appender | ReadingAppender:
@@ -156,8 +258,12 @@ def open_appender(storage: Storage, url: UrlLike, *, readable: bool = False) -> 
         raise os_error(errno.EISDIR, os.fspath(url))
     if backend.protocol == "file":
         backend.makedirs(parent(canonical))
-        storage.forget(canonical)
-        return kind(io.FileIO(canonical, mode), BUFFER_BYTES)
+        if not storage.is_cached(canonical):
+            return kind(io.FileIO(canonical, mode), BUFFER_BYTES)
+        raw = _CachedLocalFile(canonical, mode)
+        raw.forget = functools.partial(storage.forget, canonical)
+        raw.forget()
+        return kind(raw, BUFFER_BYTES)
     file = kind(_RawAppender(storage, canonical, mode), BUFFER_BYTES)
     finish_at_exit(file)  # Later, the threads that talk to the store have stopped.
     return file

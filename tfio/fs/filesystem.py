@@ -58,6 +58,8 @@ class TfioFileSystem(Browser):
         _refuse(options)
         url = self.url_of(path)
         compression = get_compression(url, compression)
+        if compression is not None and "+" in mode:
+            raise ValueError(f"a compressed file cannot be both read and written, as the mode {mode!r} asks")
         file: Any = self.storage.open(url, mode.replace("t", "").replace("b", "") + "b")
         if not file.writable() and not hasattr(file, "size"):
             file.size = os.fstat(file.fileno()).st_size

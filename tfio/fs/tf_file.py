@@ -60,6 +60,7 @@ class GFile:
     _log: Writer | None = None  # The appender, to which a spool goes.
     _published = False
     _closed = False
+    _damage: str | None = None  # Why the spool no longer holds exactly what is still to be published.
     _written_bytes = 0
     _spill_at = sys.maxsize  # When this much has been written, the spool moves from memory to disk.
     _known_size = 0  # The file was once this long, so a seek that far needs no check.
@@ -220,10 +221,14 @@ class GFile:
         data = file_content.encode() if isinstance(file_content, str) else file_content
         if self._output is None:
             self._writing()
-        self._written_bytes += self._output.write(data)
-        if self._written_bytes > self._spill_at:
-            held, self._output, self._spill_at = self._output, tempfile.TemporaryFile(), sys.maxsize  # noqa: SIM115
-            self._output.write(held.getbuffer())
+        try:
+            self._written_bytes += self._output.write(data)
+            if self._written_bytes > self._spill_at:
+                held, self._output, self._spill_at = self._output, tempfile.TemporaryFile(), sys.maxsize  # noqa: SIM115
+                self._output.write(held.getbuffer())
+        except (OSError, MemoryError, KeyboardInterrupt) as error:
+            self._damage = repr(error)
+            raise
 
     def flush(self) -> None:
         """Publishes what has been written, unless a wrapper calls it while it is closed by an exception."""
@@ -245,7 +250,12 @@ class GFile:
 
     def _publish(self) -> None:
         output, appender = self._output, self._log
+        if self._damage is not None:
+            raise OSError(
+                errno.EIO, f"Not written, after an earlier failure ({self._damage})", redact(self._url)
+            )
         if not self._published:
+            output.raw.check()
             output.flush()
             output.raw.close()
             self._published = True
@@ -253,11 +263,13 @@ class GFile:
             if os.getpid() != self._pid:
                 raise os_error(errno.EBADF, self._url)
             appender = self._log = appender or self._storage.writer(self._url, append=True)
+            self._damage = "a flush broke off"  # To start it again would repeat what the appender took.
             output.seek(0)
             while data := output.read(_CHUNK_BYTES):
                 appender.write(data)
             output.close()
         self._output, self._spill_at = io.BytesIO(), self._written_bytes + _SPOOL_BYTES
+        self._damage = None
         if appender is not None:
             appender.flush()
 

@@ -148,6 +148,9 @@ class RawWriter(io.RawIOBase):
         try:
             sink.commit()
             self._sink = None
+        except BaseException as error:
+            self._failure = repr(error)
+            raise
         finally:
             self._discard()
             self._published()

@@ -178,20 +178,19 @@ class _AzureUpload(Upload):
                 if self._replacing
                 else {"match_condition": MatchConditions.IfMissing}
             )
-            how["metadata"] = {_TOKEN: self.token}
+            how["metadata"] = {_TOKEN: self.marks(self._stored_marks() if self._replacing else "")}
         try:
             self._backend.call(self.url, lambda blob: request(blob, how))
         except _Refused:
-            if not self._is_published():
+            if not self.is_among(self._stored_marks()):  # A retry is refused if the first try worked.
                 refusal = changed(self._replacing) if self._replacing else os_error(errno.EEXIST, self.url)
                 raise refusal from None
 
-    def _is_published(self) -> bool:
-        """A retry is refused if the first try worked."""
+    def _stored_marks(self) -> str:
         with suppress(FileNotFoundError, PermissionError):
             found = self._backend.call(self.url, lambda blob: blob.get_blob_properties(**_ONCE))
-            return bool(found.metadata.get(_TOKEN) == self.token)
-        return False
+            return str(found.metadata.get(_TOKEN, ""))
+        return ""
 
     def abort(self) -> None:
         """The API has no way to remove uncommitted blocks that spares the blob."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,10 @@ from tfio_cache import Sink
 
 class MemoryBackend(Backend):
     cached_by_default = False
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._appending = threading.Lock()
 
     def connect(self) -> MemoryFileSystem:
         return MemoryFileSystem()
@@ -55,6 +60,13 @@ class MemoryBackend(Backend):
 
     def upload(self, url: str, *, exclusive: bool) -> Upload:
         return _MemoryUpload(self, url, exclusive)
+
+    def append(self, entry: Entry, tail: memoryview) -> bool:
+        with self._appending:
+            self.upload(entry.url, exclusive=False).put(
+                memoryview(self.direct(entry).read(0, entry.size) + tail)
+            )
+        return True
 
     def remove(self, url: str) -> None:
         self.fs.store.pop(self.path(url), None)

@@ -58,7 +58,9 @@ class S3Upload(Upload):
 
     def _marked(self) -> dict[str, Any]:
         headers = {**self._backend.fs.s3_additional_kwargs, **self.headers}
-        return {**self.headers, "Metadata": {**headers.get("Metadata", {}), _TOKEN: self.token}}
+        metadata = {name.lower(): value for name, value in headers.get("Metadata", {}).items()}
+        marks = self.marks(metadata.get(_TOKEN, "") if self._replacing else "")
+        return {**self.headers, "Metadata": {**metadata, _TOKEN: marks}}
 
     def put(self, data: memoryview) -> None:
         headers = self._marked() if self._condition else self.headers
@@ -152,7 +154,7 @@ class S3Upload(Upload):
         """A retry is refused if the first try worked."""
         with suppress(FileNotFoundError, PermissionError):
             metadata = self._call("head_object").get("Metadata", {})
-            return self.token in (value for name, value in metadata.items() if name.lower() == _TOKEN)
+            return any(self.is_among(value) for name, value in metadata.items() if name.lower() == _TOKEN)
         return False
 
     def abort(self) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tfio.fs.backends.base import Backend
 
 _UNFINISHED = re.compile(r"\.tfio-[0-9a-f]{32}\.tmp")
+_EARLIER_MARKS = 32
+_MARK_DIGITS = 12
 
 
 def is_unfinished(name: str) -> bool:
@@ -53,6 +55,14 @@ class Upload(ABC):
     @property
     def unfinished_name(self) -> str:
         return f".tfio-{self.token}.tmp"
+
+    def marks(self, earlier: str = "") -> str:
+        """The token, then the latest of those that the file had: a retry may come after others' appends."""
+        kept = [mark[:_MARK_DIGITS] for mark in earlier.split("-") if mark]
+        return "-".join([self.token, *kept[:_EARLIER_MARKS]])
+
+    def is_among(self, marks: str) -> bool:
+        return self.token[:_MARK_DIGITS] in marks
 
     def put(self, data: memoryview) -> None:
         """Publishes a whole file, which may be empty."""

@@ -21,6 +21,7 @@ from tfio.fs.entry import redact
 from tfio.fs.storage import Storage
 from tfio.fs.tf_file import GFile, InvalidArgumentError, PathLike, require_parent
 from tfio.fs.tf_patterns import respell
+from tfio.fs.transfer import forget_renamed
 from tfio.fs.urls import normalize, parent
 
 __all__ = [
@@ -224,7 +225,7 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False, **how: Unpack[
     if (old := _local(source)) is not None and (new := _local(target)) is not None:
         try:
             os.rename(old, new)
-            return storage.forget(old, new)
+            return forget_renamed(storage, old, new)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise

@@ -147,3 +147,10 @@ def test_buckets(hub, on_hub, monkeypatch):
     assert [storage.read_bytes(entry) for entry in storage.listing(folder)] == [DATA, b"new"]
     storage.remove(f"{folder}/a")
     assert storage.listing(folder) == [storage.stat(f"{folder}/new")]
+
+
+def test_a_file_is_not_moved_onto_another_spelling_of_itself(on_hub):
+    on_hub.put("f", b"data")
+    with pytest.raises(OSError, match="are the same"):
+        on_hub.storage.move(on_hub.at("f"), f"{on_hub.url}@main/f")
+    assert on_hub.get("f") == b"data"

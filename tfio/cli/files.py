@@ -205,15 +205,17 @@ def cp(urls: SourcesAndTarget, recursive: Recursive = False) -> None:
 @app.command()
 def mv(urls: SourcesAndTarget, recursive: Recursive = False) -> None:
     """Move files. A source is removed only once all has been copied."""
-    from tfio.fs.transfer import Transfer
+    from tfio.fs.transfer import Transfer, exact_url
 
     storage = _storage()
     routes = _routes(storage, urls, recursive, links=True)
     _distinct(routes)
     transfer = Transfer(storage)
+    transfer.check_moves(routes)
     rest = [route for route in routes if not transfer.rename(route[0].url, route[1])]
     plans = [
-        (entry := storage.stat(source.url, fresh=True), transfer.plan(entry, url)) for source, url in rest
+        (entry := storage.stat(exact_url(source), fresh=True), transfer.plan(entry, url))
+        for source, url in rest
     ]
     pairs = [pair for _, plan in plans for pair in plan]
     _distinct(pairs)
@@ -251,6 +253,8 @@ def rm(
     dry_run: DryRunOption = False,
 ) -> None:
     """Remove files. Emptying a whole bucket needs confirmation."""
+    from tfio.fs.transfer import exact_url
+
     storage = _storage()
     entries = list(_doomed(storage, urls, force))
     _need_recursive(entries, recursive)
@@ -267,4 +271,4 @@ def rm(
             confirm(f"Remove everything in {entry.label}?", yes=yes)
     storage.remove_many(entry.url for entry in entries if not entry.is_dir)
     for entry in folders:
-        storage.remove_tree(entry.url, missing_ok=True)
+        storage.remove_tree(exact_url(entry), missing_ok=True)

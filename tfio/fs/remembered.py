@@ -18,6 +18,7 @@ def remembered_stat(cache: Cache, url: str, origin: str, max_age: float, ask: Ca
     subject = (filename_of(url), f"stat {origin}")
     if max_age and (note := cache.notes.get(*subject, max_age)):
         return Entry(url, *json.loads(note))
+    stamp = cache.stamp(subject[0])
     try:
         entry = ask()
     except FileNotFoundError:
@@ -25,10 +26,24 @@ def remembered_stat(cache: Cache, url: str, origin: str, max_age: float, ask: Ca
             cache.notes.put(*subject, b"")
         raise
     kept = entry.cacheable and not entry.is_dir
-    cache.notes.put(
-        *subject, json.dumps([entry.size, entry.signature, entry.mtime]).encode() if kept else b""
+    _keep(
+        cache,
+        stamp,
+        *subject,
+        json.dumps([entry.size, entry.signature, entry.mtime]).encode() if kept else b"",
     )
     return entry
+
+
+def _keep(
+    cache: Cache, stamp: bytes, name: str, kind: str, answer: bytes, *more: tuple[str, str, bytes]
+) -> None:
+    """An answer is outdated if a write has changed the stamp since the store was asked."""
+    if cache.stamp(name) == stamp:
+        cache.notes.put_many([(name, kind, answer), *more])
+        if cache.stamp(name) != stamp:  # Another process may have read it already, and needs a new stamp.
+            with suppress(OSError):
+                cache.remove_file(name)
 
 
 def remembered_listing(
@@ -48,10 +63,8 @@ def remembered_listing(
         (entry.is_dir or entry.cacheable) and entry.label == shown + entry.url[len(prefix) :]
         for entry in entries
     )
-    if rows and sound and cache.stamp(name) == stamp:
-        cache.notes.put_many(
-            [(name, kind, zlib.compress(json.dumps(rows).encode(), 1)), (name, _LISTED, b"1")]
-        )
+    if rows and sound:
+        _keep(cache, stamp, name, kind, zlib.compress(json.dumps(rows).encode(), 1), (name, _LISTED, b"1"))
     return entries
 
 
@@ -72,7 +85,8 @@ def _forget_listings(cache: Cache, urls: Iterable[str]) -> None:
     folders = set()
     for url in urls:
         name, cut = redact(url), None
-        while (cut := name.rfind("/", 0, cut)) >= 0 and not name[:cut].endswith(":"):
+        top = 0 if name.startswith("/") else name.find("://") + 2
+        while (cut := name.rfind("/", top, cut)) >= 0:
             folders.add(name[: cut + 1])
     for folder in folders:
         if cache.notes.get(filename_of(folder), _LISTED):

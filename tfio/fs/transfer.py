@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 
 from tfio.errors import FileChangedError
 from tfio.fs.backends.local_upload import LocalUpload, sync_folder
+from tfio.fs.backends.objects import ObjectStore
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import Entry, redact
+from tfio.fs.overlaps import Places
 from tfio.fs.parts import UNFINISHED
 from tfio.fs.retry import retrying
 from tfio.fs.source import CachedSource
@@ -42,14 +44,19 @@ def below(folder: str, relative: str, *, flat: bool) -> str:
     return join(folder, relative)
 
 
-def check_apart(source: Entry, target: str) -> None:
-    one, other = source.url, target
-    if one.startswith("/") and other.startswith("/"):
-        one, other = os.path.realpath(one), os.path.realpath(other)
-    if one.rstrip("/") == other.rstrip("/"):
-        raise OSError(errno.EINVAL, "The source and the target are the same", source.label)
-    if source.is_dir and other.startswith(join(one, "")):
-        raise OSError(errno.EINVAL, "A folder cannot go inside itself", source.label)
+def exact_url(entry: Entry) -> str:
+    """On an object store, a file may have the name of a folder. Only a last slash tells them apart."""
+    return join(entry.url, "") if entry.is_dir and not entry.url.startswith("/") else entry.url
+
+
+def forget_renamed(storage: Storage, source: str, target: str) -> None:
+    """For a file, or for all in a folder."""
+    backend, target, _ = storage.resolve(target)
+    source, names = storage.resolve(source)[1], [""]
+    if backend.cached_by_default or storage.config.layer.rules:  # A rule may cover just a part of it.
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            names += ["/" + file.url[len(join(target, "")) :] for file in storage.tree(target)]
+    storage.forget(*(url.rstrip("/") + name for url in (source, target) for name in names))
 
 
 def _copy_permissions(path: str, new: io.FileIO) -> None:
@@ -71,12 +78,13 @@ class Transfer:
         self._connections = threading.Semaphore(storage.config.fetch.connections)
         self._unsynced_folders: set[str] = set()
         self._stopped = threading.Event()
+        self._places = Places(storage)
 
     def plan(self, source: Entry, target: UrlLike) -> list[tuple[Entry, str]]:
         """Pairs a file, or all in a folder, with where it goes. Refuses what is unsafe, changing nothing."""
         storage = self._storage
         backend, canonical, _ = storage.resolve(target)
-        check_apart(source, canonical)
+        self._places.check_apart(source, canonical)
         if not source.is_dir:
             if os.fspath(target).endswith("/"):
                 raise os_error(errno.EISDIR, os.fspath(target))
@@ -90,6 +98,7 @@ class Transfer:
 
     def run(self, pairs: Sequence[tuple[Entry, str]], arrived: Callable[[], None] = lambda: None) -> None:
         """`arrived` is called in this thread, once for each pair."""
+        self._places.check_copies(pairs)
         for entry, target in pairs:
             if entry.is_dir:
                 self._storage.makedirs(target)
@@ -111,8 +120,13 @@ class Transfer:
         (entry, target), storage = pair, self._storage
         backend = storage.resolve(target)[0]
         within = storage.resolve(entry.url)[0] is backend and not self._exclusive
-        if within and retrying(lambda: backend.copy(entry, target)):
-            storage.forget(target)
+        copied = within  # A copy that raises may have reached the store.
+        try:
+            copied = within and retrying(lambda: backend.copy(entry, target))
+        finally:
+            if copied:
+                storage.forget(target)
+        if copied:
             return self._progress(entry.size)
         sink, upload = sink_for(storage, target, self._exclusive)
         if isinstance(upload, LocalUpload):
@@ -159,12 +173,9 @@ class Transfer:
         if backend is not other or backend.flat:
             return False
         entry = Entry(source, 0) if backend.is_link(source) else storage.stat(source, fresh=True)
-        check_apart(entry, canonical)
+        self._places.check_apart(entry, canonical)
         if not entry.is_dir and os.fspath(target).endswith("/"):
             raise os_error(errno.EISDIR, os.fspath(target))
-        names = [""]
-        if entry.is_dir and storage.plain_path(source) is None:
-            names = [file.url[len(source) :] for file in storage.listing(source, recursive=True)]
         try:
             if not backend.rename(source, canonical):
                 return False
@@ -172,7 +183,7 @@ class Transfer:
             if entry.is_dir and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 return False  # The folders are merged, as on an object store.
             raise
-        storage.forget(*(url + name for url in (source, canonical) for name in names))
+        forget_renamed(storage, source, canonical)
         return True
 
     def remove_copied(self, source: Entry, pairs: Sequence[tuple[Entry, str]]) -> None:
@@ -187,16 +198,25 @@ class Transfer:
         for entry in now:
             if (entry.url, entry.size, entry.signature) not in copied:
                 raise FileChangedError(f"{entry.label} was written during the move; nothing was removed")
-        if source.is_dir and storage.resolve(source.url)[0].flat:
+        backend = storage.resolve(source.url)[0]
+        if source.is_dir and isinstance(backend, ObjectStore):
             storage.remove_many(entry.url for entry in now)
-            with suppress(FileNotFoundError):
-                if storage.listing(source.url, recursive=True):
-                    return  # Written just now, and so not copied.
-        storage.remove_tree(source.url, missing_ok=True)
+            with suppress(FileNotFoundError):  # What was written just now was not copied, and stays.
+                retrying(lambda: backend.remove_markers(source.url))
+            storage.forget(exact_url(source))
+        else:
+            storage.remove_tree(source.url, missing_ok=True)
+
+    def check_moves(self, routes: Sequence[tuple[Entry, str]]) -> None:
+        """Refuses, changing nothing, moves that would replace or remove each other's files."""
+        if self._places.meet(routes):
+            pairs = [pair for entry, target in routes for pair in self.plan(entry, target)]
+            self._places.check_moves([entry for entry, _ in routes], pairs)
 
     def move(self, source: UrlLike, target: UrlLike) -> None:
         if not self.rename(os.fspath(source), target):
             entry = self._storage.stat(source, fresh=True)
             pairs = self.plan(entry, target)
+            self._places.check_moves([entry], pairs)
             self.run(pairs)
             self.remove_copied(entry, pairs)

@@ -88,6 +88,12 @@ class HubBackend(ObjectStore):
         place = self.place(url)
         return place.id, place.path_in_repo and place.path_in_repo + "/" * url.endswith("/")
 
+    def address_of(self, url: str) -> str:
+        place = self.place(url)
+        return "/".join(
+            ["hf", self.origin(url), place.type, quote(place.revision or "main", safe=""), *self.split(url)]
+        )
+
     def _resolve(self, url: str, revision: str | None = None) -> _Resolved:
         place = self.place(url)
         kind = "" if place.type == "model" else f"{place.type}s/"
@@ -262,10 +268,13 @@ class _HubUpload(Upload):
             found = backend.current(self.url, parent)
             if found and self._maybe_published and found.hashes & self._own_hashes():
                 return
-            if self._replacing and not (found and self._replacing.signature in found.hashes):
-                raise changed(self._replacing)
-            if self.exclusive and found:
-                raise os_error(errno.EEXIST, self.url)
+            old = self._replacing
+            if not (found and old.signature in found.hashes) if old else found:
+                if self._maybe_published:  # Another commit may have built on this one.
+                    raise ConnectionError(
+                        f"{redact(self.url)}: no reply came, and the file has changed since"
+                    )
+                raise changed(old) if old else os_error(errno.EEXIST, self.url)
         try:
             backend.commit(self.url, [operation], "Upload", parent)
         except TransientError as error:

@@ -25,6 +25,10 @@ class ObjectStore(Backend):
         bucket, _, key = url.partition("://")[2].partition("/")
         return bucket, key
 
+    def address_of(self, url: str) -> str:
+        """One text for all the URLs that name an object."""
+        return "/".join([self.protocol, self.origin(url).rstrip("/"), *self.split(url)])
+
     @abstractmethod
     def head(self, url: str) -> Entry:
         """The object with exactly this key."""
@@ -134,6 +138,14 @@ class ObjectStore(Backend):
         if self.split(url)[1]:
             self.remove_marker(_slashed(url))
         return urls
+
+    def remove_markers(self, folder: str) -> None:
+        """Removes those in and of a folder, and nothing that holds data."""
+        found = {entry.url: entry.size for entry in self.scan(_slashed(folder), "", recursive=True)}
+        if self.split(folder)[1]:
+            found.setdefault(_slashed(folder), 0)
+        for marker in sorted((url for url in found if url.endswith("/") and not found[url]), reverse=True):
+            self.remove_marker(marker)
 
     def remove_marker(self, marker: str) -> None:
         self.remove_many([marker])

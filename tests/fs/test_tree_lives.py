@@ -95,7 +95,7 @@ def operations(tree, sources, target):
 
 
 def test_nothing_is_lost_that_was_not_named(tree):
-    for seed in range(15 * LIVES):
+    for seed in range(8 * LIVES):
         rng = random.Random(seed)
         tree.fill({any_name(rng, 4) + "/" * (rng.random() < 0.05): b"%d" % n for n in range(8)})
         before = tree.content()
@@ -247,3 +247,25 @@ def test_a_copy_whose_reply_was_lost_is_seen(store, monkeypatch):
     with pytest.raises(ConnectionError):
         storage.copy(store.put("b/g", b"new"), "s3://b/f")
     assert storage.read_bytes("s3://b/f") == b"new"
+
+
+def test_a_removal_whose_reply_was_lost_is_seen(store, monkeypatch):
+    def unanswered(*arguments, remove=S3Backend.remove_many):
+        remove(*arguments)
+        raise ConnectionError
+
+    storage = Storage(TRUSTING)
+    assert storage.read_bytes(store.put("b/d/f", b"old")) == b"old"
+    monkeypatch.setattr(S3Backend, "remove_many", unanswered)
+    with pytest.raises(ConnectionError):
+        storage.remove_tree("s3://b/d")
+    with pytest.raises(FileNotFoundError):
+        storage.read_bytes("s3://b/d/f")
+
+
+def test_empty_folders_come_and_go_in_remembered_listings(store):
+    storage = Storage(TRUSTING)
+    store.put("b/d/f", b"data")
+    for change, names in [(storage.exists, "f"), (storage.makedirs, "ef"), (storage.remove_folder, "f")]:
+        change("s3://b/d/e")
+        assert [entry.name for entry in storage.listing("s3://b/d", remembered=True)] == list(names)

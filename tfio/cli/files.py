@@ -214,7 +214,7 @@ def mv(urls: SourcesAndTarget, recursive: Recursive = False) -> None:
     transfer.check_moves(routes)
     rest = [route for route in routes if not transfer.rename(route[0].url, route[1])]
     plans = [
-        (entry := storage.stat(exact_url(source), fresh=True), transfer.plan(entry, url))
+        (entry := storage.stat(exact_url(storage, source), fresh=True), transfer.plan(entry, url))
         for source, url in rest
     ]
     pairs = [pair for _, plan in plans for pair in plan]
@@ -271,4 +271,4 @@ def rm(
             confirm(f"Remove everything in {entry.label}?", yes=yes)
     storage.remove_many(entry.url for entry in entries if not entry.is_dir)
     for entry in folders:
-        storage.remove_tree(exact_url(entry), missing_ok=True)
+        storage.remove_tree(exact_url(storage, entry), missing_ok=True)

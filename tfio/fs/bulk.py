@@ -100,7 +100,9 @@ def move(fs: TfioFileSystem, source: Any, target: Any, *, maxdepth: int | None, 
     Transfer(storage).check_moves(tops)
     list(
         FILES.map(
-            lambda pair: storage.move(exact_url(pair[0]), pair[1]), tops, storage.config.fetch.connections
+            lambda pair: storage.move(exact_url(storage, pair[0]), pair[1]),
+            tops,
+            storage.config.fetch.connections,
         )
     )
 
@@ -159,5 +161,5 @@ def _remove_to_depth(storage: Storage, entry: Entry, depth: int) -> None:
     for child in storage.listing(entry.url) if depth else ():
         _remove_to_depth(storage, child, depth - 1)
     with suppress(FileNotFoundError):
-        if not storage.listing(exact_url(entry)):
-            storage.remove_folder(exact_url(entry))
+        if not storage.listing(exact_url(storage, entry)):
+            storage.remove_folder(exact_url(storage, entry))

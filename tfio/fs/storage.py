@@ -25,7 +25,7 @@ from tfio.fs.remembered import forget_files, forget_stat, remembered_listing, re
 from tfio.fs.retry import retrying
 from tfio.fs.source import CachedSource, Source
 from tfio.fs.transfer import Progress, Transfer
-from tfio.fs.urls import UrlLike, filename_of, normalize
+from tfio.fs.urls import UrlLike, filename_of, join, normalize
 from tfio.fs.writer import Writer, bytes_of
 from tfio.fs.writing import open_writer, write_whole
 from tfio_cache import Scan, Sink, StreamingFetch
@@ -233,22 +233,31 @@ class Storage:
             if not backend.flat:
                 return
             is_folder = True  # It may still hold unfinished uploads.
-        if is_folder:
-            self.forget(*retrying(lambda: backend.remove_tree(canonical)))
-        else:
-            self._remove(backend, canonical)
+        if not is_folder:
+            return self._remove(backend, canonical)
+        doomed = {join(canonical, "")}
+        try:
+            retrying(lambda: doomed.update(backend.remove_tree(canonical)))
+        finally:
+            self.forget(*doomed)
 
     def remove_folder(self, url: UrlLike) -> None:
         """Removes a folder that is empty."""
         backend, canonical, _ = self.resolve(url)
         if self.listing(canonical):
             raise os_error(errno.ENOTEMPTY, canonical)
-        retrying(lambda: backend.remove_folder(canonical))
+        try:
+            retrying(lambda: backend.remove_folder(canonical))
+        finally:
+            self.forget(join(canonical, ""))
 
     def makedirs(self, url: UrlLike) -> None:
         """Makes a folder unless it exists; on an object store, by writing a marker. Writers need none."""
         backend, canonical, _ = self.resolve(url)
-        retrying(lambda: backend.makedirs(canonical))
+        try:
+            retrying(lambda: backend.makedirs(canonical))
+        finally:
+            self.forget(join(canonical, ""))
 
     def copy(self, source: UrlLike | Entry, target: UrlLike, *, progress: Progress | None = None) -> None:
         """Copies a file, or a folder's content, to exactly `target`, replacing files that are there."""

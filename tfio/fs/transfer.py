@@ -44,9 +44,9 @@ def below(folder: str, relative: str, *, flat: bool) -> str:
     return join(folder, relative)
 
 
-def exact_url(entry: Entry) -> str:
+def exact_url(storage: Storage, entry: Entry) -> str:
     """On an object store, a file may have the name of a folder. Only a last slash tells them apart."""
-    return join(entry.url, "") if entry.is_dir and not entry.url.startswith("/") else entry.url
+    return join(entry.url, "") if entry.is_dir and storage.resolve(entry.url)[0].flat else entry.url
 
 
 def forget_renamed(storage: Storage, source: str, target: str) -> None:
@@ -203,7 +203,7 @@ class Transfer:
             storage.remove_many(entry.url for entry in now)
             with suppress(FileNotFoundError):  # What was written just now was not copied, and stays.
                 retrying(lambda: backend.remove_markers(source.url))
-            storage.forget(exact_url(source))
+            storage.forget(exact_url(storage, source))
         else:
             storage.remove_tree(source.url, missing_ok=True)
 

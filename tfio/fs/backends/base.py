@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -182,18 +182,21 @@ class Backend(ABC):
             with suppress(FileNotFoundError):
                 self.remove(url)
 
-    def remove_tree(self, url: str) -> list[str]:
-        """Removes a folder with all in it, following no link. Returns the URLs of the files."""
+    def remove_tree(self, url: str) -> Iterable[str]:
+        """Removes a folder with all in it, following no link, as the result is iterated over.
+
+        It gives each file's URL before removing it, so that the caller knows of it whatever fails.
+        """
         with self.errors(url):
             path = self.path(url)
             infos = [i for i in self.fs.ls(path, detail=True) if i["name"].strip("/") != path.strip("/")]
         files = [self.url(info["name"]) for info in infos if not _is_folder(info)]
+        yield from files
         self.remove_many(files)
         for info in filter(_is_folder, infos):
-            files += self.remove_tree(self.url(info["name"].rstrip("/")))
+            yield from self.remove_tree(self.url(info["name"].rstrip("/")))
         with suppress(FileNotFoundError):
             self.remove_folder(url)
-        return files
 
     def remove_folder(self, url: str) -> None:
         """Removes a folder that is empty."""

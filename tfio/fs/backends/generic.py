@@ -10,7 +10,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any
@@ -166,7 +166,7 @@ class GenericBackend(Backend):
                             pending.append(entry.url)
         return found
 
-    def remove_tree(self, url: str) -> list[str]:
+    def remove_tree(self, url: str) -> Iterable[str]:
         with self.errors(url):
             _forget_listings(self.fs)
         return super().remove_tree(url)

@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tfio.fs.backends.base import SETTLE_SECONDS, Backend, changed
@@ -87,10 +87,9 @@ class LocalBackend(Backend):
     def remove(self, url: str) -> None:
         os.unlink(url)
 
-    def remove_tree(self, url: str) -> list[str]:
-        files = [os.path.join(folder, name) for folder, _, names in os.walk(url) for name in names]
+    def remove_tree(self, url: str) -> Iterable[str]:
+        yield from (os.path.join(folder, name) for folder, _, names in os.walk(url) for name in names)
         shutil.rmtree(url)
-        return files
 
     def remove_folder(self, url: str) -> None:
         os.rmdir(url)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -71,12 +72,12 @@ class MemoryBackend(Backend):
     def remove(self, url: str) -> None:
         self.fs.store.pop(self.path(url), None)
 
-    def remove_tree(self, url: str) -> list[str]:
+    def remove_tree(self, url: str) -> Iterable[str]:
         prefix = self.path(url) + "/"
         files = [self.url(path) for path in list(self.fs.store) if path.startswith(prefix)]
+        yield from files
         self.remove_many(files)
         self.fs.pseudo_dirs[:] = [p for p in self.fs.pseudo_dirs if not (p and f"{p}/".startswith(prefix))]
-        return files
 
     def makedirs(self, url: str) -> None:
         if self.path(url) in self.fs.store:

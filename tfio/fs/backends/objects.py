@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -126,18 +126,18 @@ class ObjectStore(Backend):
 
         list(PARTS.map(remove, urls, self.connections))
 
-    def remove_tree(self, url: str) -> list[str]:
+    def remove_tree(self, url: str) -> Iterable[str]:
         """A bucket is emptied, and stays."""
         if not self.split(url)[0]:
             raise os_error(errno.EPERM, url)
         urls = [entry.url for entry in self.scan(_slashed(url), "", recursive=True)]
+        yield from urls
         self.remove_many([url for url in urls if not url.endswith("/")])
         # Where folders are real, only an empty one can be removed.
         for marker in sorted((url for url in urls if url.endswith("/")), reverse=True):
             self.remove_marker(marker)
         if self.split(url)[1]:
             self.remove_marker(_slashed(url))
-        return urls
 
     def remove_markers(self, folder: str) -> None:
         """Removes those in and of a folder, and nothing that holds data."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
@@ -221,15 +221,15 @@ class S3Backend(ObjectStore):
                     errno.EACCES if code == "AccessDenied" else errno.EIO, f"Not removed ({code})", label
                 )
 
-    def remove_tree(self, url: str) -> list[str]:
+    def remove_tree(self, url: str) -> Iterable[str]:
         """A bucket is emptied, and stays."""
         if not self.split(url)[0]:
             raise os_error(errno.EPERM, url)
         urls = [entry.url for entry in self.scan(url.removesuffix("/") + "/", "", recursive=True)]
+        yield from urls
         self.remove_many(urls)
         with suppress(OSError):  # It takes a permission that removing files does not.
             self._abort_uploads(url)
-        return urls
 
     def _abort_uploads(self, folder: str) -> None:
         """Those of writers that were killed: their parts are paid for until then."""

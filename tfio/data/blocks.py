@@ -83,7 +83,7 @@ class Block:
         sample = {}
         for name, column in self.columns.items():
             flat = type(column) is np.ndarray and column.ndim == 1
-            value = column[row] if flat else columns.as_sample(column, row)  # type: ignore[index]
+            value: Any = column[row] if flat else columns.as_sample(column, row)  # type: ignore[index]
             if value is not None or not self.sparse:
                 sample[name] = value.to_pybytes() if type(value) is pa.Buffer else value
         return sample

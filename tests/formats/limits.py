@@ -53,6 +53,7 @@ def cases():
     yield "many.bin", b"", (1 << 37) + 1, {"format": tfio.Tokens("uint8", 1), "partitions": 1}, 192
     yield "range-{0..99999999999..2}", b"", None, {}, 192
     yield "list-" + "{a,b}" * 24, b"", None, {}, 192
+    yield "open-quote.csv.gz", gzip.compress(b'a,b\n1,2\n3,"' + b"4\n" * 50 * MIB, 1), None, {}, 640
     yield "endless.txt", b"a\n", 50 << 30, {}, 640
 
 

@@ -27,6 +27,7 @@ REFUSALS = {
     "many.bin": "ValueError: .*over the limit of 137,438,953,472",
     "range-{0..99999999999..2}": "ValueError: .*the limit is 10,000,000",
     "list-" + "{a,b}" * 24: "ValueError: .*the limit is 10,000,000",
+    "open-quote.csv.gz": "DataLossError: .*line 3.* over the limit of 4194304 lines",
     "endless.txt": "DataLossError: .*over the limit of 268435456",
 }
 

@@ -18,6 +18,7 @@ from tfio.data.formats.stream import Bytes
 from tfio.errors import DataLossError
 
 MAX_RECORD_BYTES = 256 << 20
+MAX_RECORD_LINES = 1 << 22  # The place of each is kept, in several arrays.
 SPACE = b" \t"
 _LF, _CR = b"\n\r"
 _SCAN_BYTES = 8 << 20  # A long line is searched in parts, whose temporaries are reused.
@@ -118,19 +119,23 @@ def split(
         # A CR at the very end may be half of a CRLF.
         held_back = not window.last and len(data) and data[-1] == _CR
         every_end, nexts = _line_ends(data[:-1] if held_back else data)
-        ends = every_end
+        ends, too_tall = every_end, np.arange(0)
         if unquoted is not None:
             real = np.flatnonzero(unquoted(data, ends))
+            if len(ends) > MAX_RECORD_LINES:
+                too_tall = np.flatnonzero(np.diff(real, prepend=-1, append=len(ends)) > MAX_RECORD_LINES)
             ends, nexts = ends[real], nexts[real]
         whole = int(nexts[-1]) if len(nexts) else 0
         starts = np.concatenate([[0], nexts])
         ends = np.concatenate([ends, [len(data)]])
-        if (too_long := np.flatnonzero(ends - starts > MAX_RECORD_BYTES)).size:
-            where = Records(window.label, data, starts, ends, offset, line).place(too_long[0])
-            raise DataLossError(
-                f"{window.label}: the record at {where} is over the limit of {MAX_RECORD_BYTES} bytes;"
-                " a quote may be left open, or the file may not be text"
-            )
+        too_long = np.flatnonzero(ends - starts > MAX_RECORD_BYTES)
+        for over, limit in [(too_long, f"{MAX_RECORD_BYTES} bytes"), (too_tall, f"{MAX_RECORD_LINES} lines")]:
+            if over.size:
+                where = Records(window.label, data, starts, ends, offset, line).place(over[0])
+                raise DataLossError(
+                    f"{window.label}: the record at {where} is over the limit of {limit};"
+                    " a quote may be left open, or the file may not be text"
+                )
         if not window.last or whole == len(data):
             starts, ends = starts[:-1], ends[:-1]
         if blank is not None:

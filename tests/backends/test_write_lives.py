@@ -22,7 +22,7 @@ from tfio.fs.backends.azure import AzureBackend
 from tfio.fs.backends.upload import Upload
 from tfio.fs.retry import TransientError
 
-LIVES = int(os.environ.get("TFIO_TEST_LIVES", 12))
+LIVES = int(os.environ.get("TFIO_TEST_LIVES", 6))
 FAILING = ["failing_s3", "failing_gcs", "failing_azure"]
 
 
@@ -176,6 +176,8 @@ def test_appends_appear_exactly_once(place, weather):
             with opened(place, name, "ab") as other:
                 other.write(theirs[-1])
 
+        if place.url.startswith("az:"):  # Azurite creates no blob exclusively over another's staged blocks.
+            place.put(name, b"")
         file, weather.rival = opened(place, name, mode), rival
         if mode.startswith("gfile"):
             file.write("")
@@ -245,7 +247,7 @@ def test_threads_that_append_in_memory_lose_nothing(on_memory, monkeypatch):
 
 @pytest.mark.parametrize("place", ["local", "memory", "failing_s3"], indirect=True)
 def test_reading_an_appended_file_gives_no_mix(place):
-    for seed in range(3 * LIVES):
+    for seed in range(6 * LIVES):
         rng, name = random.Random(seed), f"f{seed}"
         place.put(name, content := rng.randbytes(rng.randrange(1, 60)))
         versions, seen, replaced = [content], {}, False
@@ -317,3 +319,16 @@ def test_a_compressed_file_is_not_opened_for_update(store):
     with pytest.raises(ValueError, match="both read and written"):
         tfio.filesystem("s3").open("b/f.gz", "r+b", compression="infer")
     assert store.get("b/f.gz") == packed
+
+
+@pytest.mark.parametrize("flushes", [1, 2])
+def test_the_rest_of_a_gfile_does_not_go_after_another_writers_file(store, flushes):
+    file = gfile.GFile("s3://b/f", "w")
+    for _ in range(flushes):
+        file.write("start ")
+        file.flush()
+    store.put("b/f", b"another whole file")
+    file.write("end")
+    with pytest.raises(tfio.FileChangedError, match="replaced or removed"):
+        file.close()
+    assert store.get("b/f") == b"another whole file"

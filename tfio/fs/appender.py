@@ -77,9 +77,13 @@ class _RawAppender(io.RawIOBase):
         # Under _lock. The offset and size of each try that failed, but may have reached the store.
         self._unconfirmed: set[tuple[int, int]] = set()
         self._delivered = _Delivered()
+        self._alone = False  # Whether it is an error if anybody else writes.
         old = self._current()
         self._missing = old is None
         self._size = self._position = old.size if old else 0
+
+    def continue_from(self, size_bytes: int) -> None:
+        self._alone, self._size = True, size_bytes
 
     def _current(self) -> Entry | None:
         try:
@@ -148,6 +152,8 @@ class _RawAppender(io.RawIOBase):
             self._drop(max(arrived))
         tail = self._pending()
         attempt = (old.size if old else 0, len(tail))
+        if self._alone and sum(attempt) != self._size:
+            raise FileChangedError(f"{self.name}: it was replaced or removed after it was flushed")
         if tail or old is None:
             repeated = attempt in self._unconfirmed
             self._unconfirmed.add(attempt)  # Beforehand, as Ctrl-C may come at any moment.
@@ -235,6 +241,11 @@ class _Appending:
     def abort(self) -> None:
         """Closes the file. What was written to it is kept."""
         self.close()
+
+    def continue_from(self, size_bytes: int) -> None:
+        """Adds only to an object of this size: the rest of one file must not go after another's start."""
+        if isinstance(self.raw, _RawAppender):
+            self.raw.continue_from(size_bytes)
 
     def finish(self) -> None:
         if not self.closed and self.raw._pid == os.getpid():

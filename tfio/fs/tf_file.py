@@ -14,11 +14,12 @@ from types import FrameType
 from typing import IO, TYPE_CHECKING, Any, Self
 
 from tfio.config import ConfigLike
+from tfio.fs.appender import Appender, ReadingAppender, open_appender
 from tfio.fs.backends.upload import os_error
 from tfio.fs.entry import redact
 from tfio.fs.reader import Reader
 from tfio.fs.storage import Storage
-from tfio.fs.writer import Writer, _collecting
+from tfio.fs.writer import _collecting
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -57,7 +58,7 @@ class GFile:
 
     _input: IO[bytes] | None = None
     _output: Any = None  # Takes the writes: at first the writer, and after a flush a spool.
-    _log: Writer | None = None  # The appender, to which a spool goes.
+    _log: Appender | ReadingAppender | None = None  # The appender, to which a spool goes.
     _published = False
     _closed = False
     _damage: str | None = None  # Why the spool no longer holds exactly what is still to be published.
@@ -262,7 +263,9 @@ class GFile:
         elif output.tell():
             if os.getpid() != self._pid:
                 raise os_error(errno.EBADF, self._url)
-            appender = self._log = appender or self._storage.writer(self._url, append=True)
+            if appender is None:
+                appender = self._log = open_appender(self._storage, self._url)
+                appender.continue_from(self._written_bytes - output.tell())
             self._damage = "a flush broke off"  # To start it again would repeat what the appender took.
             output.seek(0)
             while data := output.read(_CHUNK_BYTES):

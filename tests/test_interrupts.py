@@ -42,6 +42,25 @@ tfio.cli.main()"""
     assert (ending.status, ending.errors) == (130, "")
 
 
+def test_ctrl_c_runs_the_exit_hooks_but_skips_the_teardown(tmp_path, monkeypatch):
+    program = """
+import atexit, sys, threading, tfio.cli
+class Slow:
+    def __del__(self, wait=threading.Event().wait):
+        wait()
+slow = Slow()
+@tfio.cli.app.command()
+def idle():
+    atexit.register(print, "hook", file=sys.stderr)
+    open("begun", "w").close()
+    while not threading.Event().wait(0.1):
+        pass
+tfio.cli.main()"""
+    monkeypatch.setattr(interrupts, "TFIO", [sys.executable, "-c", program])
+    ending = interrupts.interrupt("idle", tmp_path, lambda _: (tmp_path / "begun").exists(), {})
+    assert (ending.status, ending.errors) == (130, "hook\n")
+
+
 def test_no_command_is_left_out():
     def names(command):
         below = getattr(command, "commands", {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import random
+import signal
 import subprocess
 import threading
 import time
@@ -67,9 +68,9 @@ def full_cache(bench: Bench, blocks: int) -> Figures:
 
         def interruptions(*commands: str) -> Iterator[float]:
             for command in commands:
-                due = time.monotonic() + 0.25
+                due = time.monotonic() + 0.8  # By then it has started, and is at work.
                 if ending := interrupt(f"cache {command}", folder, lambda _: time.monotonic() > due, env):  # noqa: B023
-                    assert ending.status == 130, ending
+                    assert ending.status in (130, -signal.SIGINT), ending
                     yield ending.seconds
 
         read(range(files + 10))

@@ -38,8 +38,13 @@ def _options(
 
 
 def main() -> None:
-    deadline.enforce()
-    execute()
+    pressed = deadline.enforce()
+    try:
+        execute()
+    except SystemExit as ending:
+        if ending.code == deadline.INTERRUPTED:  # The watching thread may not have run yet.
+            pressed.set()
+        raise
 
 
 def execute() -> None:

@@ -11,6 +11,9 @@ from tfio_cache.disk import Delivery, DiskTier
 from tfio_cache.process import start_thread
 
 _GROUP_BLOCKS = 32
+# Each holds a claim, and the kernel walks through all claims for every new one. The budget, which is in
+# bytes, would let tiny files pile up by the hundred thousand.
+_MOST_QUEUED = 128
 _IDLE_SECONDS = 30.0
 # More writers than this only fight the readers for the interpreter.
 _MOST_THREADS = max(2, min((os.cpu_count() or 1) // 4, 4))
@@ -19,17 +22,19 @@ Done = Callable[[bool], None]
 
 
 class Writer:
-    """Safe across threads; a forked child makes a new one. The scheduler's budget bounds the queue."""
+    """Safe across threads; a forked child makes a new one."""
 
     def __init__(self, disk: DiskTier) -> None:
         self._disk = disk
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(lock := threading.RLock())
+        self._shortened = threading.Condition(lock)
         self._queue: deque[tuple[Delivery, Done]] = deque()  # Under _changed.
         self._threads = 0  # Under _changed.
 
     def submit(self, delivery: Delivery, done: Done) -> None:
-        """`done` is always called, with whether all the blocks were kept."""
+        """`done` is always called, with whether all the blocks were kept. Waits while the queue is full."""
         with self._changed:
+            self._shortened.wait_for(lambda: len(self._queue) < _MOST_QUEUED)
             self._queue.append((delivery, done))
             self._changed.notify()
             spawn = self._threads < min(_MOST_THREADS, len(self._queue))
@@ -54,6 +59,7 @@ class Writer:
         with self._changed:
             while self._queue and sum(len(delivery.blocks) for delivery, _ in group) < _GROUP_BLOCKS:
                 group.append(self._queue.popleft())
+            self._shortened.notify(len(group))
         if not group:
             return
         kept = [False] * len(group)

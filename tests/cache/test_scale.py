@@ -1,11 +1,12 @@
 """The work of a read does not grow with the cache. The benchmarks time this at a million blocks."""
 
 import sqlite3
+import threading
 
 import pytest
 
 from tests.cache.support import BLOCK, ON_DISK, Origin
-from tfio_cache import BlockCache, database
+from tfio_cache import BlockCache, database, writer
 from tfio_cache.keys import NEVER, Version, block_name
 from tfio_cache.ledger import Row
 
@@ -40,3 +41,25 @@ def ledger_steps(folder, blocks, monkeypatch):
 def test_a_new_process_does_no_more_in_a_cache_of_100000_blocks(tmp_path, monkeypatch):
     few, many = (ledger_steps(tmp_path / str(blocks), blocks, monkeypatch) for blocks in (100, 100_000))
     assert 0 < many <= 1.1 * few
+
+
+def test_tiny_files_do_not_pile_up_claims_behind_a_slow_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_QUEUED", 8)
+    monkeypatch.setattr(writer, "_GROUP_BLOCKS", 1)
+    cache, origin, claims = BlockCache(tmp_path, connections=4), Origin(1), []
+    fetched, store = threading.Semaphore(0), cache.disk.store
+    origin.hook = fetched.release
+
+    def store_slowly(deliveries):
+        while fetched.acquire(timeout=0.002):  # Only once no more fetches come.
+            pass
+        claims.append(len(cache.disk.folder._claimed))
+        return store(deliveries)
+
+    monkeypatch.setattr(cache.disk, "store", store_slowly)
+    files = [origin.open(cache, str(number)) for number in range(200)]
+    for file in files:
+        file.prefetch(0, 1)
+    assert [file.read(0, 1) for file in files] == [origin.data] * 200
+    cache.finish()
+    assert len(claims) == 200 and max(claims) <= 8 + 4 + writer._MOST_THREADS

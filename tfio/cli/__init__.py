@@ -6,6 +6,7 @@ Command modules import the library inside their functions, so that `--help` star
 from __future__ import annotations
 
 import io
+import logging
 import os
 import sys
 from pathlib import Path
@@ -44,6 +45,7 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code == deadline.INTERRUPTED:  # The watching thread may not have run yet.
             pressed.set()
+            logging.getLogger("asyncio").disabled = True  # It would report the requests that are cut off.
         raise
 
 
